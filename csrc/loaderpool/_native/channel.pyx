@@ -1,0 +1,284 @@
+"""Frames over a Unix stream socket, each with at most one descriptor, and waiting for them."""
+
+cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+from libc.errno cimport EAGAIN, EBADF, ECONNRESET, EINTR, EPIPE, errno
+from libc.math cimport ceil
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc, realloc
+from libc.string cimport memcpy, memmove
+from posix.uio cimport iovec
+
+from loaderpool._native.descriptor cimport Descriptor, fail
+
+from collections import deque
+
+cdef extern from "<poll.h>" nogil:
+    enum: POLLIN, POLLOUT, POLLNVAL
+    struct pollfd:
+        int fd
+        short events
+        short revents
+    int poll(pollfd *fds, unsigned long count, int milliseconds)
+
+cdef extern from "<sys/socket.h>":
+    enum: SHUT_RDWR
+    int shutdown(int fd, int how)
+
+cdef extern from "fdpass.h" nogil:
+    ssize_t lp_send(int socket, iovec *parts, int count, int fd, bint block)
+    ssize_t lp_receive(int socket, char *into, size_t size, int *fd, bint block)
+
+cdef enum:
+    MAX_WORDS = 7
+    READ_SIZE = 65536
+
+cdef struct Header:
+    int64_t kind, has_descriptor, body_size, notes_size, word_count
+    int64_t[MAX_WORDS] words
+    uint64_t check
+
+cdef int64_t MAX_PART = <int64_t>1 << 48
+
+
+class FrameError(RuntimeError):
+    pass
+
+
+cdef uint64_t checksum(const Header *header) noexcept:
+    cdef uint64_t total = 1
+    cdef size_t i
+    for i in range(sizeof(Header) // 8 - 1):
+        total = (total ^ (<const uint64_t *>header)[i]) * 0x100000001b3ULL
+    return total
+
+
+@cython.freelist(16)
+@cython.no_gc
+cdef class Frame:
+    cdef readonly int64_t kind
+    cdef readonly tuple words
+    cdef readonly bytes body, notes
+    cdef readonly Descriptor descriptor
+
+
+cdef class Channel:
+    cdef readonly Descriptor socket
+    cdef readonly bint ended
+    cdef bint blocking
+    cdef char *inbox
+    cdef size_t capacity, start, stop
+    cdef object arrived  # descriptors whose frames aren't whole yet
+    cdef object outbox  # [bytes, how many were sent, descriptor]
+
+    def __cinit__(self, Descriptor socket not None, bint blocking):
+        self.socket, self.blocking = socket, blocking
+        self.arrived, self.outbox = deque(), deque()
+
+    def __dealloc__(self):
+        free(self.inbox)
+
+    @property
+    def backlog(self):
+        return len(self.outbox) > 0
+
+    def send(
+        self, int64_t kind, tuple words not None, bytes body not None=b"", bytes notes not None=b"",
+        Descriptor descriptor=None,
+    ):
+        cdef Header header
+        cdef iovec[3] parts
+        cdef ssize_t i, sent = 0
+        if len(words) > MAX_WORDS:
+            raise ValueError(f"a frame holds at most {MAX_WORDS} words")
+        if descriptor is not None and not descriptor.intact():
+            fail("sendmsg", EBADF)
+        header.kind, header.has_descriptor, header.word_count = kind, descriptor is not None, len(words)
+        header.body_size, header.notes_size = len(body), len(notes)
+        for i in range(MAX_WORDS):
+            header.words[i] = words[i] if i < len(words) else 0
+        header.check = checksum(&header)
+        parts[0].iov_base, parts[0].iov_len = &header, sizeof(Header)
+        parts[1].iov_base, parts[1].iov_len = <char *>body, len(body)
+        parts[2].iov_base, parts[2].iov_len = <char *>notes, len(notes)
+        if not self.outbox:
+            sent = self.write(parts, 3, descriptor)
+        if sent == <ssize_t>sizeof(Header) + len(body) + len(notes):
+            return
+        data = b"".join([PyBytes_FromStringAndSize(<char *>&header, sizeof(Header)), body, notes])
+        # The descriptor travels with the first byte, and its owner may close it before that leaves.
+        self.outbox.append([data, sent, descriptor.duplicate() if descriptor is not None and not sent else None])
+        self.flush()
+
+    cpdef flush(self):
+        cdef iovec part
+        cdef bytes data
+        cdef ssize_t done, sent
+        while self.outbox:
+            entry = self.outbox[0]
+            data, done, descriptor = entry
+            part.iov_base, part.iov_len = <char *>data + done, len(data) - done
+            sent = self.write(&part, 1, descriptor)
+            if sent == 0:
+                return
+            if done + sent == len(data):
+                self.outbox.popleft()
+            else:
+                entry[1], entry[2] = done + sent, None
+
+    cdef ssize_t write(self, iovec *parts, int count, Descriptor descriptor) except -1:
+        cdef int i, reason, fd = -1 if descriptor is None else descriptor.fd
+        cdef ssize_t sent
+        while True:
+            if self.blocking:
+                with nogil:
+                    sent = lp_send(self.socket.fd, parts, count, fd, True)
+                    reason = errno
+            else:
+                # The GIL is what keeps a sending and a flushing thread apart.
+                sent = lp_send(self.socket.fd, parts, count, fd, False)
+                reason = errno
+            if sent >= 0:
+                return sent
+            if reason == EAGAIN:
+                return 0
+            if reason == EPIPE or reason == ECONNRESET:
+                # Nobody is listening. The reading side reports that, after any frames still queued.
+                sent = 0
+                for i in range(count):
+                    sent += parts[i].iov_len
+                return sent
+            if reason != EINTR:
+                fail("sendmsg", reason)
+            if self.blocking:
+                PyErr_CheckSignals()
+
+    def receive(self, bint drain=False):
+        cdef list frames = []
+        cdef ssize_t got
+        while not self.ended:
+            got = self.read()
+            self.parse(frames)
+            if self.blocking:
+                if frames:
+                    break
+            elif got == 0 or (got < READ_SIZE // 2 and not drain):
+                break
+        return frames
+
+    cdef ssize_t read(self) except -1:
+        cdef int fd, reason
+        cdef ssize_t got
+        self.make_room()
+        if self.blocking:
+            with nogil:
+                got = lp_receive(self.socket.fd, self.inbox + self.stop, self.capacity - self.stop, &fd, True)
+                reason = errno
+        else:
+            got = lp_receive(self.socket.fd, self.inbox + self.stop, self.capacity - self.stop, &fd, False)
+            reason = errno
+        if got > 0:
+            self.stop += got
+            if fd >= 0:
+                self.arrived.append(Descriptor(fd))
+            return got
+        if got == 0 or reason == ECONNRESET:
+            self.ended = True
+        elif reason == EINTR:
+            PyErr_CheckSignals()
+        elif reason != EAGAIN:
+            fail("recvmsg", reason)
+        return 0
+
+    cdef int make_room(self) except -1:
+        # The inbox grows with the bytes that have come, never with a length that a header claims.
+        cdef size_t held = self.stop - self.start
+        cdef size_t capacity = self.capacity
+        cdef char *inbox
+        if self.start:
+            memmove(self.inbox, self.inbox + self.start, held)
+            self.start, self.stop = 0, held
+        if held == 0:
+            capacity = READ_SIZE
+        elif 2 * (capacity - held) < <size_t>READ_SIZE:
+            capacity *= 2
+        if capacity != self.capacity:
+            inbox = <char *>realloc(self.inbox, capacity)
+            if inbox == NULL:
+                raise MemoryError
+            self.inbox, self.capacity = inbox, capacity
+        return 0
+
+    cdef int parse(self, list frames) except -1:
+        cdef Header header
+        cdef Frame frame
+        cdef char *body
+        cdef size_t size
+        while self.stop - self.start >= sizeof(Header):
+            memcpy(&header, self.inbox + self.start, sizeof(Header))
+            if not (
+                header.check == checksum(&header)
+                and 0 <= header.body_size < MAX_PART
+                and 0 <= header.notes_size < MAX_PART
+                and 0 <= header.word_count <= MAX_WORDS
+                and (not header.has_descriptor or self.arrived)
+            ):
+                raise FrameError("A loaderpool socket held a damaged frame. Did other code write to its descriptor?")
+            size = sizeof(Header) + header.body_size + header.notes_size
+            if self.stop - self.start < size:
+                break
+            body = self.inbox + self.start + sizeof(Header)
+            frame = Frame.__new__(Frame)
+            frame.kind = header.kind
+            frame.words = tuple([header.words[i] for i in range(header.word_count)])
+            frame.body = PyBytes_FromStringAndSize(body, header.body_size)
+            frame.notes = PyBytes_FromStringAndSize(body + header.body_size, header.notes_size)
+            if header.has_descriptor:
+                frame.descriptor = self.arrived.popleft()
+            frames.append(frame)
+            self.start += size
+        return 0
+
+    def hang_up(self):
+        # Unlike close(), this reaches the peer even if some process has inherited our end.
+        if self.socket.intact():
+            shutdown(self.socket.fd, SHUT_RDWR)
+
+    def close(self):
+        self.socket.close()
+        self.arrived.clear()
+        self.outbox.clear()
+
+
+def wait(tuple watched not None, double seconds):
+    cdef Py_ssize_t i, count = len(watched)
+    cdef int found, reason, milliseconds = <int>ceil(max(0.0, seconds) * 1000)
+    cdef list ready = []
+    cdef pollfd *fds = <pollfd *>malloc(sizeof(pollfd) * (count + 1))
+    if fds == NULL:
+        raise MemoryError
+    try:
+        for i in range(count):
+            item = watched[i]
+            if type(item) is Channel:
+                fds[i].fd = (<Channel>item).socket.fd
+                fds[i].events = POLLIN | POLLOUT if (<Channel>item).outbox else POLLIN
+            else:
+                fds[i].fd, fds[i].events = (<Descriptor?>item).fd, POLLIN
+        with nogil:
+            found = poll(fds, count, milliseconds)
+            reason = errno
+        if found < 0:
+            if reason != EINTR:
+                fail("poll", reason)
+            PyErr_CheckSignals()
+            return ready
+        for i in range(count):
+            if fds[i].revents & POLLNVAL:
+                fail("poll", EBADF)
+            if fds[i].revents:
+                ready.append(watched[i])
+        return ready
+    finally:
+        free(fds)

@@ -1,0 +1,120 @@
+"""Owned descriptors, which sit at high numbers and are closed in forked children.
+
+Each is opened and registered without releasing the GIL, so no other thread can fork in between.
+"""
+
+from libc.errno cimport errno
+from libc.stdint cimport int64_t, uintptr_t
+from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport close, dup, ftruncate, pipe
+
+import os
+
+cdef extern from "<sys/socket.h>":
+    enum: AF_UNIX, SOCK_STREAM, SOCK_CLOEXEC
+    int socketpair(int domain, int kind, int protocol, int *fds)
+
+cdef extern from "<sys/eventfd.h>":
+    enum: EFD_CLOEXEC, EFD_NONBLOCK
+    int eventfd(unsigned int count, int flags)
+
+cdef extern from "fdpass.h":
+    int lp_fd_move_high(int fd)
+
+cdef extern from "slab.h":
+    int lp_memfd(const char *name)
+    void lp_seal_size(int fd)
+
+cdef extern from "process.h":
+    int lp_pidfd_open(int pid)
+
+# Addresses and not references, so that an unused descriptor still closes itself.
+cdef set registry = set()
+
+
+cdef int fail(str call, int number) except -1:
+    raise OSError(number, f"{call}: {os.strerror(number)}")
+
+
+cdef class Descriptor:
+    def __cinit__(self, int fd, bint inherit=False):
+        cdef struct_stat status
+        self.fd = -1
+        if fstat(fd, &status) < 0:
+            fail("fstat", errno)
+        self.device, self.inode = status.st_dev, status.st_ino
+        self.fd = lp_fd_move_high(fd)
+        if not inherit:
+            registry.add(<uintptr_t><void *>self)
+
+    def __dealloc__(self):
+        self.close()
+
+    cpdef bint intact(self) noexcept:
+        cdef struct_stat status
+        if self.fd < 0 or fstat(self.fd, &status) < 0:
+            return False
+        return status.st_dev == self.device and status.st_ino == self.inode
+
+    cpdef void close(self) noexcept:
+        if self.fd < 0:
+            return
+        # If other code has closed our number, it may be someone else's file by now.
+        if self.intact():
+            close(self.fd)
+        self.fd = -1
+        if registry is not None:
+            registry.discard(<uintptr_t><void *>self)
+
+    def duplicate(self):
+        return opened("dup", dup(self.fd))
+
+    def fix_size(self, int64_t size):
+        if ftruncate(self.fd, size) < 0:
+            fail("ftruncate", errno)
+        lp_seal_size(self.fd)
+
+
+cdef Descriptor opened(str call, int fd, bint inherit=False):
+    if fd < 0:
+        fail(call, errno)
+    return Descriptor(fd, inherit)
+
+
+def socket_pair():
+    cdef int[2] fds
+    if socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds) < 0:
+        fail("socketpair", errno)
+    return Descriptor(fds[0]), Descriptor(fds[1])
+
+
+def pipe_pair():
+    cdef int[2] fds
+    if pipe(fds) < 0:
+        fail("pipe", errno)
+    return Descriptor(fds[0]), Descriptor(fds[1])
+
+
+def event_counter():
+    return opened("eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))
+
+
+def memory_file(bytes name, bint inherit=False):
+    return opened("memfd_create", lp_memfd(name), inherit)
+
+
+def process_handle(int pid):
+    return opened("pidfd_open", lp_pidfd_open(pid))
+
+
+def close_inherited(keep):
+    cdef uintptr_t address
+    cdef list addresses = list(registry)
+    cdef list inherited = []
+    for address in addresses:
+        # Making the lists may have run the garbage collector.
+        if address in registry:
+            inherited.append(<object><void *>address)
+    for descriptor in inherited:
+        if descriptor not in keep:
+            descriptor.close()

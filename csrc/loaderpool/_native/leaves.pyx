@@ -1,0 +1,250 @@
+"""Leaves: exact arrays and tensors that are nothing but their bytes, dtype and layout.
+
+This module never imports torch. It recognises tensors once `use_torch` has described them.
+"""
+
+cimport numpy as cnp
+from cpython.exc cimport PyErr_Clear
+from cpython.object cimport PyTypeObject
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+from loaderpool._native.memory cimport Region
+
+import numpy as np
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        PyTypeObject *kind, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, cnp.npy_intp *strides, void *data,
+        int flags, void *parent,
+    )
+    void *PyDataType_METADATA(cnp.dtype dtype)
+
+cdef extern from "tensor_abi.h":
+    enum: LP_DEVICE_CPU, LP_DEVICE_PINNED, LP_TYPE_COMPLEX
+    ctypedef struct lp_tensor:
+        char *data
+        int32_t device_type, ndim
+        uint8_t type_code
+        int64_t *shape
+        int64_t *strides
+        uint64_t byte_offset
+    ctypedef struct lp_tensor_exchange:
+        uint32_t major
+        int (*borrow)(void *tensor, lp_tensor *out) noexcept
+
+cnp.import_array()
+
+cdef enum:
+    # Below this, handing over the GIL costs more than the copy.
+    NOGIL_BYTES = 8192
+    NUMBER_TYPES = 24
+
+cdef object ndarray = np.ndarray
+cdef object tensor_type = None
+cdef object from_numpy, to_capsule, empty_tensor, is_neg
+cdef lp_tensor_exchange *exchange = NULL
+cdef list tensor_dtypes = []  # (torch's dtype, the NumPy dtype that carries its bytes, whether they differ)
+cdef dict tensor_codes = {}
+cdef int[NUMBER_TYPES] tensor_code_of_number  # 0 where torch has no such dtype
+cdef int64_t[256] tensor_itemsizes
+
+
+def use_torch(tensor, dtypes, wrap, export, empty, exchange_capsule):
+    global tensor_type, from_numpy, to_capsule, empty_tensor, exchange, is_neg
+    from_numpy, to_capsule, empty_tensor, is_neg = wrap, export, empty, tensor.is_neg
+    tensor_dtypes[:] = dtypes
+    for i, (dtype, carried_as, differs) in enumerate(dtypes):
+        tensor_codes[dtype] = FIRST_TENSOR + i
+        tensor_itemsizes[i] = carried_as.itemsize
+        for number in range(NUMBER_TYPES):
+            if not differs and is_number(number) and carrier(number) == carried_as:
+                tensor_code_of_number[number] = FIRST_TENSOR + i
+    exchange = NULL
+    if PyCapsule_IsValid(exchange_capsule, "dlpack_exchange_api"):
+        exchange = <lp_tensor_exchange *>PyCapsule_GetPointer(exchange_capsule, "dlpack_exchange_api")
+        if exchange.major != 1 or exchange.borrow == NULL:
+            exchange = NULL
+    tensor_type = tensor
+
+
+cdef inline bint is_number(int code) noexcept:
+    return 0 <= code <= cnp.NPY_CLONGDOUBLE or code == cnp.NPY_FLOAT16
+
+
+cdef int as_tensor_code(int code) noexcept:
+    if code >= FIRST_TENSOR:
+        return code
+    return tensor_code_of_number[code] if is_number(code) and tensor_code_of_number[code] else NOT_A_LEAF
+
+
+cdef object carrier(int code):
+    if code >= FIRST_TENSOR:
+        if code - FIRST_TENSOR < len(tensor_dtypes):
+            return (<tuple>tensor_dtypes[code - FIRST_TENSOR])[1]
+    elif is_number(code):
+        return cnp.PyArray_DescrFromType(code)
+    raise ValueError(f"unknown dtype code {code}")
+
+
+cdef int inspect(object value, lp_view *view) except -2:
+    if type(value) is ndarray:
+        return inspect_array(value, view)
+    if type(value) is tensor_type:
+        return inspect_tensor(value, view)
+    return NOT_A_LEAF
+
+
+cdef int inspect_array(object value, lp_view *view) except -2:
+    cdef cnp.ndarray array = <cnp.ndarray>value
+    cdef cnp.dtype dtype = array.descr
+    cdef int axis, code = cnp.PyArray_TYPE(array)
+    if cnp.PyArray_NDIM(array) > LP_MAX_DIMS:
+        return NOT_A_LEAF
+    view.data = <char *>cnp.PyArray_DATA(array)
+    view.ndim, view.itemsize = cnp.PyArray_NDIM(array), cnp.PyArray_ITEMSIZE(array)
+    for axis in range(view.ndim):
+        view.shape[axis], view.strides[axis] = cnp.PyArray_DIM(array, axis), cnp.PyArray_STRIDE(array, axis)
+    if is_number(code) and cnp.PyArray_ISNOTSWAPPED(array) and PyDataType_METADATA(dtype) == NULL:
+        return code
+    # Dtypes numbered outside this range, such as StringDType, may keep their data elsewhere.
+    if 0 <= code < 1024 and view.itemsize and not dtype.hasobject:
+        return OTHER_DTYPE
+    return NOT_A_LEAF
+
+
+cdef int inspect_tensor(object tensor, lp_view *view) except -2:
+    # Calling .numpy() instead would make the user's storage unresizable.
+    cdef lp_tensor raw
+    cdef int axis, code = tensor_codes.get(tensor.dtype, NOT_A_LEAF)
+    if code == NOT_A_LEAF or tensor.requires_grad or is_neg(tensor):
+        return NOT_A_LEAF
+    # Either export fails for sparse, nested and other layouts that have no strides.
+    if exchange != NULL:
+        if exchange.borrow(<void *>tensor, &raw) != 0:
+            PyErr_Clear()
+            return NOT_A_LEAF
+    else:
+        try:
+            capsule = to_capsule(tensor)
+        except (RuntimeError, BufferError):
+            return NOT_A_LEAF
+        raw = (<lp_tensor *>PyCapsule_GetPointer(capsule, "dltensor"))[0]
+    if raw.device_type not in (LP_DEVICE_CPU, LP_DEVICE_PINNED) or raw.ndim > LP_MAX_DIMS:
+        return NOT_A_LEAF
+    view.ndim, view.itemsize = raw.ndim, tensor_itemsizes[code - FIRST_TENSOR]
+    for axis in range(raw.ndim):
+        view.shape[axis] = raw.shape[axis]
+        if raw.strides != NULL:
+            view.strides[axis] = raw.strides[axis] * view.itemsize
+    if raw.strides == NULL:
+        lp_view_set_contiguous(view)
+    if raw.data == NULL:
+        view.data = NULL
+        return code if lp_view_bytes(view) == 0 else NOT_A_LEAF
+    view.data = raw.data + raw.byte_offset
+    if lp_view_bytes(view) < 0 or (raw.type_code == LP_TYPE_COMPLEX and tensor.is_conj()):
+        return NOT_A_LEAF
+    return code
+
+
+cdef object new_array(object dtype, lp_view *view, char *data):
+    cdef cnp.npy_intp[32] shape, strides
+    cdef int axis, flags = 0 if data == NULL else cnp.NPY_ARRAY_WRITEABLE
+    for axis in range(view.ndim):
+        shape[axis], strides[axis] = view.shape[axis], view.strides[axis]
+    Py_INCREF(dtype)  # the call steals it
+    return PyArray_NewFromDescr(<PyTypeObject *>ndarray, dtype, view.ndim, shape, strides, data, flags, NULL)
+
+
+cdef object finish(int code, object array):
+    if code < FIRST_TENSOR:
+        return array
+    dtype, _, differs = <tuple>tensor_dtypes[code - FIRST_TENSOR]
+    tensor = from_numpy(array)
+    # share_memory_() moves the storage elsewhere, while an earlier .numpy() still points here.
+    tensor.untyped_storage()._loaderpool_memory = array
+    return tensor.view(dtype) if differs else tensor
+
+
+cdef object leaf_over(int code, object dtype, lp_view *view, object owner):
+    """A leaf whose memory is the view's, kept alive by `owner`."""
+    array = new_array(dtype, view, view.data)
+    cnp.set_array_base(array, owner)
+    return finish(code, array)
+
+
+cdef object copy_of(int code, object dtype, lp_view *view):
+    """A leaf with memory of its own. The view must be dense or empty."""
+    array = new_array(dtype, view, NULL)
+    copy_out(<char *>cnp.PyArray_DATA(array), view, True, 0)
+    return finish(code, array)
+
+
+cdef object empty_leaf(int code, lp_view *view):
+    """An ordinary array or tensor of the view's shape, in C order. Points the view at it."""
+    if code >= FIRST_TENSOR:
+        shape = [view.shape[axis] for axis in range(view.ndim)]
+        leaf = empty_tensor(shape, (<tuple>tensor_dtypes[code - FIRST_TENSOR])[0])
+    else:
+        lp_view_set_contiguous(view)
+        leaf = new_array(carrier(code), view, NULL)
+    if inspect(leaf, view) != code:
+        raise TypeError(f"an allocator returned a {type(leaf).__name__} that has no plain memory")
+    return leaf
+
+
+cdef inline void copy_either(char *to, const lp_view *view, bint keep_layout, int64_t batch_size) noexcept nogil:
+    if keep_layout:
+        lp_copy_bytes(to, view.data, lp_view_bytes(view), batch_size)
+    else:
+        lp_copy_compact(to, view, batch_size)
+
+
+cdef void copy_out(char *to, const lp_view *view, bint keep_layout, int64_t batch_size) noexcept:
+    if lp_view_bytes(view) < NOGIL_BYTES:
+        copy_either(to, view, keep_layout, batch_size)
+    else:
+        with nogil:
+            copy_either(to, view, keep_layout, batch_size)
+
+
+def is_leaf(value):
+    cdef lp_view view
+    return inspect(value, &view) != NOT_A_LEAF
+
+
+def copy_to_region(leaf, allocate):
+    cdef lp_view view
+    cdef int code = inspect(leaf, &view)
+    if code == NOT_A_LEAF:
+        raise TypeError("not a plain array or tensor")
+    cdef int64_t size = lp_view_bytes(&view)
+    cdef Region region = allocate(size)
+    # The allocator ran other code, which may have changed the leaf.
+    if region is None or inspect(leaf, &view) != code or lp_view_bytes(&view) > region.size:
+        raise ValueError("the allocated memory is too small")
+    cdef bint dense = lp_view_is_dense(&view)
+    copy_out(region.data, &view, dense, size)
+    if not dense:
+        lp_view_set_contiguous(&view)
+    view.data = region.data
+    return leaf_over(code, leaf.dtype if code == OTHER_DTYPE else carrier(code), &view, region)
+
+
+def copy_into(target, source):
+    cdef lp_view to, view
+    cdef int axis, code = inspect(source, &view)
+    cdef bint same_layout = True
+    if code == NOT_A_LEAF or inspect(target, &to) != code or to.ndim != view.ndim or to.itemsize != view.itemsize:
+        raise ValueError("source and target must be plain and of one dtype")
+    for axis in range(view.ndim):
+        if to.shape[axis] != view.shape[axis]:
+            raise ValueError("source and target differ in shape")
+        same_layout &= view.shape[axis] == 1 or to.strides[axis] == view.strides[axis]
+    if lp_view_bytes(&view) == 0:
+        return
+    if not (lp_view_is_dense(&to) if same_layout else lp_view_is_contiguous(&to)):
+        raise ValueError("the target must be contiguous, or dense like the source")
+    copy_out(to.data, &view, same_layout, lp_view_bytes(&view))

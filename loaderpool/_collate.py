@@ -1,0 +1,186 @@
+"""Turning samples into a batch: the native stacker where it applies, and the rules that it falls back on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from loaderpool import _bridge, _tree
+from loaderpool._messages import clean_index, field_name, show
+from loaderpool._native.memory import Region
+from loaderpool._native.stack import MAX_DEPTH, Stacker
+
+Path = tuple[Any, ...]
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stacks samples field by field, with torch's rules for containers.
+
+    Arrays and numbers become NumPy arrays, tensors stay tensors, and strings stay as they are.
+    """
+    _bridge.hooks()
+    return _fill(Stacker(Rules(_collate_numpy), len(batch)), batch)
+
+
+def unchanged(sample: Any) -> Any:
+    """`Loader`'s collate_fn with batch_size=None."""
+    return sample
+
+
+def _collate_numpy(values: Sequence[Any], depth: int = 0) -> Any:
+    first = values[0]
+    if depth > MAX_DEPTH:
+        raise RecursionError(f"containers are nested more than {MAX_DEPTH} deep")
+    if isinstance(first, str | bytes):
+        return values
+    if (torch := _bridge.hooks()) and torch.is_tensor(first):
+        return torch.stack(values)
+    if isinstance(first, np.ma.MaskedArray):
+        return np.ma.stack(values)
+    if isinstance(first, np.ndarray | np.generic | int | float):
+        stacked = np.stack([np.asarray(value) for value in values])
+        if stacked.dtype.kind in "OSU" and np.asarray(first).dtype.kind not in "OSU":
+            raise TypeError("numbers are mixed with other things")
+        if isinstance(first, int) and stacked.dtype.kind not in "bi" and all(isinstance(v, int) for v in values):
+            raise OverflowError("an integer doesn't fit in int64")
+        return np.ascontiguousarray(stacked)
+    if isinstance(first, Mapping):
+        return _tree.rebuild(first, {key: _collate_numpy([v[key] for v in values], depth + 1) for key in first})
+    if _tree.is_sequence(first):
+        if any(len(value) != len(first) for value in values):
+            raise ValueError("each element in list of batch should be of equal size")
+        fields = [_collate_numpy(column, depth + 1) for column in zip(*values)]
+        return fields if isinstance(first, tuple) and not hasattr(first, "_fields") else _tree.rebuild(first, fields)
+    raise TypeError(
+        f"default_collate: batch must contain arrays, tensors, numbers, strings, dicts or lists; found {type(first)}"
+    )
+
+
+def _outline(value: Any) -> str:
+    if hasattr(value, "shape") or isinstance(value, int | float):
+        return f"shape {tuple(getattr(value, 'shape', ()))}"
+    if _tree.is_sequence(value):
+        return f"length {len(value)}"
+    return "a mapping" if isinstance(value, Mapping) else f"type {type(value).__name__}"
+
+
+def _first_difference(values: Sequence[Any], path: Path) -> tuple[Path, str, int, str] | None:
+    """A field in which a sample differs from the first: the first's outline, and that sample's row and outline."""
+    first = values[0]
+    expected = _outline(first)
+    for row, value in enumerate(values):
+        if _outline(value) != expected:
+            return path, expected, row, _outline(value)
+    for key, _ in _tree.children(first) if len(path) < MAX_DEPTH else ():
+        for row, value in enumerate(values):
+            if isinstance(value, Mapping) and key not in value:
+                return (*path, key), "a value", row, "none"
+        if found := _first_difference([value[key] for value in values], (*path, key)):
+            return found
+    return None
+
+
+class Rules:
+    """What the stacker asks of Python."""
+
+    rebuild = staticmethod(_tree.rebuild)
+
+    def __init__(
+        self, collate: Callable[[Sequence[Any]], Any], to_tensors: bool = False, spill_strided: bool = False
+    ) -> None:
+        self._collate = collate
+        self.to_tensors = to_tensors
+        self.spill_strided = spill_strided
+        self.indices: Sequence[Any] | None = None  # of the rows, for error messages
+
+    def snapshot(self, value: Any) -> Any:
+        return _tree.snapshot(value, subclasses=True)
+
+    def too_deep(self, path: Path) -> NoReturn:
+        raise RecursionError(
+            f"{self._name(0).capitalize()} contains itself, or is nested more than {MAX_DEPTH} deep, at "
+            f"{field_name(path)}"
+        )
+
+    def general(self, values: Sequence[Any], path: Path) -> Any:
+        try:
+            return self._collate(values)
+        except (RuntimeError, ValueError, TypeError, KeyError, OverflowError) as error:
+            if type(error).__module__ != "builtins" or len(error.args) != 1:
+                raise
+            detail = ""
+            if not isinstance(error, RecursionError) and (difference := _first_difference(values, path)):
+                path, expected, row, found = difference
+                detail = f" It has {expected} in {self._name(0)}, but {found} in {self._name(row)}."
+            error.args = (f"Can't collate {field_name(path)}.{detail} ({error}) Fix the samples, or set collate_fn.",)
+            raise
+
+    def _name(self, row: int) -> str:
+        if self.indices is None:
+            return f"sample {row} of the batch"
+        return f"sample {show(clean_index(self.indices[row]))}"
+
+
+class Builder(Protocol):
+    def add(self, sample: Any, /) -> None: ...
+    def result(self) -> Any: ...
+
+
+def _fill(builder: Builder, samples: Sequence[Any]) -> Any:
+    for sample in samples:
+        builder.add(sample)
+    return builder.result()
+
+
+class _Gatherer:
+    def __init__(self, finish: Callable[[Any], Any], batched: bool) -> None:
+        self._samples: list[Any] = []
+        self._finish = finish
+        self._batched = batched
+        self.add = self._samples.append
+
+    def result(self) -> Any:
+        return self._finish(self._samples if self._batched else self._samples[0])
+
+
+class Collator:
+    """Makes one worker's batches. `reserve` gives shared memory to stack into, and is None without workers."""
+
+    def __init__(
+        self,
+        collate_fn: Callable[[Any], Any],
+        batched: bool,
+        keyed: bool,
+        reserve: Callable[[int], Region | None] | None,
+    ) -> None:
+        self._collate_fn = collate_fn
+        self._batched = batched
+        self._reserve = reserve
+        self._torch = None
+        self._rules = None
+        if batched and collate_fn is default_collate:
+            self._rules = Rules(_collate_numpy)
+        elif batched and (torch := _bridge.hooks()) and collate_fn is torch.default_collate:
+            self._torch = torch
+            # Outside a worker, torch.stack keeps a channels-last layout, and that decides which kernels run.
+            like_stock = reserve is None and not keyed
+            general = torch.default_collate if like_stock else torch.collate_contiguous
+            self._rules = Rules(general, to_tensors=True, spill_strided=like_stock)
+
+    def start(self, capacity: int, indices: Sequence[Any] | None) -> Builder:
+        """A builder for a batch of at most `capacity` samples. Without `indices`, that is only a guess."""
+        if self._rules is None or (self._torch and not self._torch.collates_as_shipped()):
+            return _Gatherer(self._call, self._batched)
+        self._rules.indices = indices
+        return Stacker(self._rules, capacity, indices is not None, self._reserve)
+
+    def collate(self, samples: Any, indices: Sequence[Any]) -> Any:
+        """For what `__getitems__` returns, which needn't be a list."""
+        if self._rules and type(samples) is list and len(samples) == len(indices):
+            return _fill(self.start(len(samples), indices), samples)
+        return self._call(samples)
+
+    def _call(self, samples: Any) -> Any:
+        batch = self._collate_fn(samples)
+        # A worker's batch is copied when it is sent.
+        return _tree.snapshot(batch) if self._reserve is None else batch

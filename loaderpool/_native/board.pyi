@@ -1,0 +1,43 @@
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loaderpool._native.memory import Region
+
+SIZE: int
+MAX_THREADS: int
+
+class Abandoned(BaseException):
+    """The main process no longer wants the task in hand."""
+
+class Board:
+    stage: int
+    def __init__(self, shared: Region | None = None) -> None: ...
+    @property
+    def stop(self) -> bool: ...
+    @property
+    def task(self) -> tuple[int, int]:
+        """The generation and number of the latest task."""
+    @property
+    def signal(self) -> int: ...
+    @property
+    def lost_socket(self) -> bool: ...
+    def request_stop(self) -> None: ...
+    def abandon_before(self, generation: int) -> None: ...
+    def start_task(self, generation: int, number: int) -> None: ...
+    def report_lost_socket(self) -> None: ...
+    def suspects(self) -> list[int]:
+        """The offsets of the samples being fetched; after a crash, the crashed thread's if it had one."""
+
+class Cursor:
+    """One thread's place on the board. After an exception, `offset` names the sample that raised, or is -1."""
+
+    offset: int
+    slow_from: float
+    def __init__(self, board: Board, slot: int) -> None: ...
+    @property
+    def slow(self) -> list[tuple[float, int]]:
+        """Seconds and offset of each sample that took longer than `slow_from`. The caller empties it."""
+    def fetch(self, dataset: Any, key: Any, offset: int) -> Any: ...
+    def fetch_run(self, dataset: Any, keys: list[Any], start: int, stop: int, add: Callable[[Any], object]) -> None: ...
+    def read_run(self, iterator: Iterator[Any], count: int, add: Callable[[Any], object]) -> int:
+        """Returns how many it read, which is less than `count` at the iterator's end."""

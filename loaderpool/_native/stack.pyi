@@ -1,0 +1,24 @@
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol, type_check_only
+
+from loaderpool._native.memory import Region
+
+MAX_DEPTH: int
+
+@type_check_only
+class _Rules(Protocol):
+    to_tensors: bool
+    spill_strided: bool
+    def snapshot(self, value: Any) -> Any: ...
+    def rebuild(self, model: Any, contents: Any) -> Any: ...
+    def general(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any: ...
+    def too_deep(self, path: tuple[Any, ...]) -> NoReturn: ...
+
+class Stacker:
+    """Collates up to `capacity` samples, into `reserve(size)` unless that gives None."""
+
+    def __init__(
+        self, rules: _Rules, capacity: int, exact: bool = True, reserve: Callable[[int], Region | None] | None = None
+    ) -> None: ...
+    def add(self, sample: Any) -> None: ...
+    def result(self) -> Any: ...

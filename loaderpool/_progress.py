@@ -1,0 +1,147 @@
+"""One epoch's seeds and source: how it opens, afresh or from a state, and its state at any moment."""
+
+import warnings
+from dataclasses import replace
+from functools import cached_property
+
+from loaderpool import _plain, _random
+from loaderpool._calendar import Turn
+from loaderpool._draws import NOW, Draws, Sequel, Shadow, own_generators
+from loaderpool._native.keys import derive
+from loaderpool._order import EpochKeys, KeyedOrder
+from loaderpool._plan import Plan, read_epoch, tell_epoch
+from loaderpool._protocol import Begin, Kind, StreamMark
+from loaderpool._sources import FeedSource, OrderSource, SamplerSource, Source, StreamSource
+from loaderpool._state import Identity, State
+
+
+def _draws_from_torch(plan: Plan) -> bool:
+    """torch's random samplers have a `generator`, and use the global one if it is None."""
+    return plan.seed is None and any(getattr(sampler, "generator", 0) is None for sampler in plan.chain)
+
+
+def _own_now(plan: Plan) -> dict[str, str]:
+    return {f"{NOW}/{name}": _plain.dumps(own.get()) for name, own in own_generators(plan.chain).items()}
+
+
+def state_before(plan: Plan, epoch: int, sequel: Sequel) -> State:
+    """The state of an epoch that hasn't opened."""
+    return State(plan.identity(), epoch, draws=_own_now(plan) | (sequel.save() if _draws_from_torch(plan) else {}))
+
+
+def shareable(state: State, plan: Plan) -> State:
+    """Drops another rank's draws where replaying them would give every rank the same samples."""
+    if not state.draws or state.identity.rank == plan.rank or plan.splits_ranks:
+        return state
+    warnings.warn(
+        f"Rank {plan.rank} is loading the state of rank {state.identity.rank}, whose sampler draws at random. It "
+        "keeps the position but draws an order of its own. For an exact resume, save a state on each rank.",
+        stacklevel=4,
+    )
+    return replace(state, draws={})
+
+
+class Progress:
+    """`base_seed` is that of workers which are already seeded, else None."""
+
+    def __init__(self, plan: Plan, turn: Turn, base_seed: int | None, sequel: Sequel) -> None:
+        self.plan = plan
+        self.turn = turn
+        self._sequel = sequel
+        self._seed = plan.seed if turn.loaded is None else turn.loaded.identity.seed
+        if turn.loaded is not None:
+            self._catch_up(turn.loaded)
+        sequel.review()
+        self.keys = self._enter(turn.epoch)
+        self._sampler_epoch = (read_epoch(plan.chain) or (None,))[0]
+        self._draws = Draws(plan.chain, self.keys is not None, turn.resumed.draws if turn.resumed else {}, sequel)
+        if self.keys is not None:
+            self.base_seed = self.keys.base_seed()
+        elif base_seed is not None or (base_seed := self._inherit_base_seed()) is not None:
+            self.base_seed = base_seed
+        else:
+            self._open_like_torch()
+            return
+        self.source = self._make_source(turn.resumed, self.keys, self._draws)
+
+    def _open_like_torch(self) -> None:
+        """torch calls iter(sampler), then draws the workers' seed, and with workers calls iter(sampler) again."""
+        plan = self.plan
+        assert plan.draw_base_seed is not None
+        if plan.job.num_workers:
+            if plan.sampler is not None and plan.group is None:
+                self._sequel.run(lambda: iter(plan.sampler))
+            self.base_seed = self._sequel.run(plan.draw_base_seed)
+        self.source = self._make_source(self.turn.resumed, None, self._draws)
+        if not plan.job.num_workers:
+            self.base_seed = self._sequel.run(plan.draw_base_seed)
+        if self._sequel.states:  # all ranks may have loaded one state
+            self.base_seed = derive(self.base_seed, plan.rank) >> 2 if plan.rank else self.base_seed
+
+    def _inherit_base_seed(self) -> int | None:
+        """After a resume there must be no draw that the unbroken run didn't make."""
+        state = self.turn.loaded if self.plan.persistent else self.turn.resumed
+        if state is None or state.base_seed is None:
+            return None
+        if self.plan.job.kind is Kind.STREAM and self.turn.resumed:  # its order may depend on the seed
+            return state.base_seed
+        return derive(state.base_seed, state.epoch, state.batches, self.plan.rank) >> 2
+
+    def _enter(self, epoch: int) -> EpochKeys | None:
+        for sampler in self.plan.chain:
+            if isinstance(sampler, KeyedOrder):
+                sampler.epoch = epoch
+        return None if self._seed is None else EpochKeys(self._seed, epoch, self.plan.rank, self.plan.sharded)
+
+    def _catch_up(self, state: State) -> None:
+        """Brings a sampler's own generators and state to where they were."""
+        own = own_generators(self.plan.chain)
+        for name in own:
+            if text := state.draws.get(f"{NOW}/{name}"):
+                own[name].set(_plain.loads(text))
+        if state.finished and not self.turn.resumed and (state.snapshot or any("." in key for key in state.draws)):
+            # They go on into the next epoch from wherever the end of this one leaves them.
+            before = read_epoch(self.plan.chain)
+            draws = Draws(self.plan.chain, self._seed is not None, state.draws, Shadow())
+            with _random.preserved():
+                source = self._make_source(state, self._enter(state.epoch), draws)
+                if isinstance(source, SamplerSource):
+                    source.pull()
+            if before is not None and read_epoch(self.plan.chain) != before:
+                tell_epoch(self.plan.chain, before[0])
+
+    def _make_source(self, state: State | None, keys: EpochKeys | None, draws: Draws) -> Source:
+        plan = self.plan
+        if plan.job.kind is Kind.STREAM:
+            return StreamSource(max(plan.job.num_workers, 1), state)
+        if plan.job.kind is Kind.FEED:
+            return FeedSource(state)
+        if plan.own_order:
+            return OrderSource(plan, state)
+        return SamplerSource(plan, state, draws, keys and _random.Seeder(keys.sampler(plan.splits_ranks)))
+
+    def begins(self) -> list[Begin]:
+        """One for each worker, and last for any feeder."""
+        marks = [StreamMark()] * max(self.plan.job.num_workers, 1)
+        if isinstance(self.source, StreamSource):
+            marks = list(self.source.start)
+        elif isinstance(self.source, FeedSource):
+            marks.append(self.source.start)
+        return [Begin(self.keys, self.base_seed, self.plan.max_skips > 0, mark) for mark in marks]
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return replace(self.plan.identity(), seed=self._seed)
+
+    def state(self) -> State:
+        draws = self._draws.record
+        if _draws_from_torch(self.plan) or any(key.endswith("/torch") for key in draws):
+            draws = {**draws, **self._sequel.save()}
+        if isinstance(self.source, SamplerSource) and self.source.unread:
+            draws = {**draws, **_own_now(self.plan)}
+        if reason := self.source.no_snapshot_because:
+            warnings.warn(f"{reason}. A resume will have to read it again from the start.", stacklevel=4)
+        base_seed = None if self.keys else self.base_seed
+        return State(
+            self._identity, self.turn.epoch, self._sampler_epoch, base_seed=base_seed, draws=draws, **self.source.position()
+        )

@@ -1,0 +1,254 @@
+"""Where an epoch's tasks come from, and the account of which have been delivered."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+
+from loaderpool import _random, _tree
+from loaderpool._draws import FIRST, ITER, Draws
+from loaderpool._order import take_batch
+from loaderpool._plan import Plan, length
+from loaderpool._protocol import Notes, StreamMark, Task
+from loaderpool._reply import Reply
+from loaderpool._state import State
+from loaderpool._stateful import Pass
+
+# The number of the next batch, the place of its first sample, and the sampler's own state before it.
+Mark = tuple[int, int, str | None]
+# A batch's keys, the place of its first sample, and the mark after it.
+Drawn = tuple[Any, int, Mark]
+
+# Putting the caller's generators aside costs over 100 us, so a keyed sampler is read in bursts.
+_BURST_BATCHES = 32
+_BURST_SECONDS = 0.002
+
+
+class Source:
+    exhausted = False
+    error: BaseException | None = None  # why it is exhausted early
+    no_snapshot_because: str | None = None
+
+    def pull(self) -> Task | None:
+        raise NotImplementedError
+
+    def delivered(self, task: Task, notes: Notes | None) -> None:
+        raise NotImplementedError
+
+    def position(self) -> dict[str, Any]:
+        """The fields of a State that say how far delivery has come."""
+        raise NotImplementedError
+
+
+class IndexedSource(Source):
+    """Batches that have a number, so that any worker can make any of them."""
+
+    def __init__(self, start: Mark, done: list[list[int]]) -> None:
+        self._tail = start
+        self._waiting: dict[int, Mark] = {}  # drawn but undelivered, each with the mark before it
+        self._done = sorted(span for span in done if span[0] < span[1])  # delivered before the resume
+
+    def _draw(self) -> Drawn | None:
+        raise NotImplementedError
+
+    @cached_property
+    def _length(self) -> int | None:
+        return None
+
+    def pull(self) -> Task | None:
+        while not self.exhausted:
+            try:
+                drawn = self._draw()
+            except Exception as error:
+                self.error, self.exhausted = error, True
+                return None
+            if drawn is None:
+                return None
+            keys, place, after = drawn
+            number = self._tail[0]
+            wanted = not self._done or number < self._done[0][0]
+            # In this order, a signal handler that takes the state never sees the batch as delivered.
+            if wanted:
+                self._waiting[number] = self._tail
+            self._tail = after
+            if wanted:
+                return Task(number, place, keys)
+            self._done = [span for span in self._done if span[1] > number + 1]
+        return None
+
+    def delivered(self, task: Task, notes: Notes | None) -> None:
+        del self._waiting[task.number]
+
+    def position(self) -> dict[str, Any]:
+        tail, waiting = self._tail, dict(self._waiting)
+        number, place, snapshot = next(iter(waiting.values()), tail)
+        edges = [*waiting, tail[0]]
+        ahead = [[low + 1, high] for low, high in zip(edges, edges[1:]) if low + 1 < high]
+        ahead += [[max(low, tail[0]), high] for low, high in self._done if high > tail[0]]
+        at_end = self.error is None if self.exhausted else tail[0] == self._length
+        return {
+            "batches": number,
+            "place": place,
+            "snapshot": snapshot,
+            "ahead": ahead,
+            "finished": bool(at_end and not waiting),
+        }
+
+
+class OrderSource(IndexedSource):
+    """The loader's own order, which starts anywhere in constant time."""
+
+    def __init__(self, plan: Plan, state: State | None) -> None:
+        start = (state.batches, state.place, None) if state else (0, 0, None)
+        super().__init__(start, [*(state.ahead if state else ()), [start[0], plan.skip_batches]])
+        self._layout = plan.layout()
+        self._length = start[0] + self._layout.steps(start[1])
+        self._indices = plan.sampler._indices()
+        self._batched = plan.job.batched
+
+    def _draw(self) -> Drawn | None:
+        number, place, _ = self._tail
+        step = self._layout.step(place)
+        if step is None:
+            self.exhausted = True
+            return None
+        start, stop, place = step
+        keys = self._indices.between(start, stop)
+        return keys if self._batched else keys[0], start, (number + 1, place, None)
+
+
+class SamplerSource(IndexedSource):
+    """Any sampler. It resumes through its own state if it has one, else by being read forward."""
+
+    def __init__(self, plan: Plan, state: State | None, draws: Draws, seeder: _random.Seeder | None) -> None:
+        self._plan = plan
+        self._draws = draws
+        self._seeder = seeder
+        self._pass = Pass(plan.sampler, state.snapshot if state else None)
+        done = [*(state.ahead if state else ()), [0, plan.skip_batches]]
+        start: Mark = (0, 0, self._pass.snapshot())
+        if state and state.snapshot is not None:
+            start = (state.batches, state.place, state.snapshot)
+            if state.batches:
+                draws.forget_own()
+        elif state:
+            done.append([0, state.batches])
+        super().__init__(start, done)
+        self._head = start
+        self._items: Iterator[Any] | None = None
+        self._burst: deque[Drawn | Exception | None] = deque()
+        self._burst_size = _BURST_BATCHES if plan.job.num_workers else 1
+        if plan.group is None and seeder is None:  # torch calls iter() at once, and the sampler may draw there
+            draws.step(ITER, self._pass.items)
+
+    @property
+    def unread(self) -> bool:
+        return self._items is None
+
+    @cached_property
+    def _length(self) -> int | None:
+        return None if length(self._plan.sampler) is None else self._plan.batch_count()
+
+    def _draw(self) -> Drawn | None:
+        if self._seeder is None:
+            drawn = self._draws.step(FIRST, self._read) if self._items is None else self._draws.shadow.run(self._read)
+        else:
+            if not self._burst:
+                self._read_burst(self._seeder)
+            outcome = self._burst.popleft()
+            if isinstance(outcome, Exception):
+                raise outcome
+            drawn = outcome
+        self.exhausted = drawn is None
+        return drawn
+
+    def _read_burst(self, seeder: _random.Seeder) -> None:
+        deadline = perf_counter() + _BURST_SECONDS
+        with _random.preserved():
+            while True:
+                # A sampler that resumes from its own state shuffles again in its first read, as it did then.
+                seeder.seed(0 if self._items is None else self._head[0])
+                try:
+                    drawn = self._draws.step(FIRST, self._read) if self._items is None else self._read()
+                except Exception as error:
+                    self._burst.append(error)
+                    return
+                self._burst.append(drawn)
+                if drawn is None or len(self._burst) >= self._burst_size or perf_counter() > deadline:
+                    return
+
+    def _read(self) -> Drawn | None:
+        if self._items is None:
+            self._items = self._pass.items()
+        job, keys = self._plan.job, None
+        if self._plan.group is not None:
+            if not (keys := take_batch(self._items, self._plan.group, job.drop_last)):
+                return None
+        else:
+            try:
+                keys = next(self._items)
+            except StopIteration:
+                return None
+            keys = keys[:] if type(keys) is list else _tree.snapshot(keys)  # the sampler may reuse it
+            if job.batched and length(keys) is None:
+                keys = list(keys)
+        number, place, _ = self._head
+        self._head = (number + 1, place + (len(keys) if job.batched else 1), self._pass.snapshot())
+        self.no_snapshot_because = self._pass.no_snapshot_because
+        return keys, place, self._head
+
+
+class FeedSource(IndexedSource):
+    """The feeder's replies, whose items are the keys of the transforming workers."""
+
+    def __init__(self, state: State | None) -> None:
+        super().__init__((state.batches, state.place, state.snapshot) if state else (0, 0, None), [])
+        self.start = StreamMark(self._tail[0], self._tail[2], bool(state and state.finished))
+        self.inbox: deque[Reply | BaseException | None] = deque()  # None is the end
+
+    def _draw(self) -> Drawn | None:
+        if not self.inbox:
+            return None
+        reply = self.inbox.popleft()
+        if not isinstance(reply, Reply):
+            self.error, self.exhausted = reply, True
+            return None
+        number, place, _ = self._tail
+        notes = reply.notes or Notes()
+        self.no_snapshot_because = notes.no_snapshot_because
+        return reply, place, (number + 1, place + reply.samples, notes.snapshot)
+
+
+class StreamSource(Source):
+    """Each worker reads its own copy of the stream, so a task says no more than "the next batch"."""
+
+    def __init__(self, workers: int, state: State | None) -> None:
+        saved = [StreamMark(*mark) for mark in state.streams] if state and state.under_way else []
+        marks = saved or [StreamMark(ended=bool(state and state.finished))] * workers
+        self.start = tuple(marks)
+        self.turn = state.turn if state and saved else 0
+        self._batches = [mark.batches for mark in marks]
+        self._snapshots = [mark.snapshot for mark in marks]
+        self._ended = [mark.ended for mark in marks]
+        self.exhausted = all(self._ended)
+        self._next = 0
+
+    def pull(self) -> Task:
+        self._next += 1
+        return Task(self._next - 1, 0, None)
+
+    def delivered(self, task: Task, notes: Notes | None) -> None:
+        worker = task.worker
+        if notes is not None:
+            self._snapshots[worker], self.no_snapshot_because = notes.snapshot, notes.no_snapshot_because
+        self._batches[worker] += 1
+        self.turn = (worker + 1) % len(self._batches)
+
+    def ended(self, worker: int) -> None:
+        self._ended[worker] = True
+        self.exhausted = all(self._ended)
+
+    def position(self) -> dict[str, Any]:
+        streams = [list(mark) for mark in zip(self._batches, self._snapshots, self._ended)]
+        return {"streams": streams, "turn": self.turn, "finished": self.exhausted}

@@ -1,0 +1,85 @@
+"""Walking the containers of a sample or a batch."""
+
+import copy
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+
+from loaderpool import _bridge
+from loaderpool._native.leaves import is_leaf
+from loaderpool._native.stack import MAX_DEPTH
+
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    return enumerate(value) if is_sequence(value) else ()
+
+
+def rebuild(model: Any, contents: Any) -> Any:
+    """A container like `model` that holds `contents`, a dict or a list. Failing that, `contents`."""
+    if type(model) is type(contents):
+        return contents
+    if isinstance(model, tuple) and hasattr(model, "_fields"):
+        return type(model)(*contents)
+    try:
+        if not isinstance(model, MutableMapping | MutableSequence):
+            return type(model)(contents)
+        # A copy keeps the attributes of classes such as BatchEncoding.
+        clone = copy.copy(model)
+        for key, part in children(contents):
+            clone[key] = part
+        return clone
+    except TypeError:
+        return contents
+
+
+def transform(value: Any, convert: Callable[[Any], Any], containers: tuple[type, ...]) -> Any:
+    """Replaces each part for which `convert` doesn't return NotImplemented, in copies of the containers.
+
+    A container inside itself, or deeper than MAX_DEPTH, stays as it is.
+    """
+    return _transform(value, convert, containers, {}, 0)
+
+
+def _transform(
+    value: Any, convert: Callable[[Any], Any], containers: tuple[type, ...], seen: dict[int, Any], depth: int
+) -> Any:
+    if type(value) in _SCALARS or depth > MAX_DEPTH:
+        return value
+    if id(value) in seen:
+        return seen[id(value)][1]
+    seen[id(value)] = value, value
+    result = convert(value)
+    if result is NotImplemented:
+        result = value
+        if isinstance(value, containers):
+            old = list(children(value))
+            new = [_transform(part, convert, containers, seen, depth + 1) for _, part in old]
+            if type(value) in (dict, list) or any(a is not b for (_, a), b in zip(old, new)):
+                keyed = isinstance(value, Mapping)
+                result = rebuild(value, {key: part for (key, _), part in zip(old, new)} if keyed else new)
+    seen[id(value)] = value, result
+    return result
+
+
+def snapshot(value: Any, subclasses: bool = False) -> Any:
+    """A copy that stays as it is when the code that made `value` reuses its buffers."""
+    torch = _bridge.hooks()
+
+    def copy_leaf(part: Any) -> Any:
+        if isinstance(part, np.ndarray):
+            return part.copy(order="K") if subclasses or type(part) is np.ndarray else part
+        if is_leaf(part) or (subclasses and torch and torch.is_dense(part)):
+            return torch.clone(part)
+        return NotImplemented
+
+    return transform(value, copy_leaf, (dict, list, tuple, UserDict))

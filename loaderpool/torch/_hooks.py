@@ -1,0 +1,120 @@
+"""All that the core asks of torch. It reaches this module through loaderpool._bridge."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed
+from torch import from_numpy, initial_seed, is_tensor
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import worker as _worker
+
+from loaderpool._info import WorkerInfo
+from loaderpool._random import Access
+from loaderpool.torch._tensors import describe_to_core, reduce
+
+__all__ = ["default_collate", "from_numpy", "initial_seed", "is_tensor", "reduce"]
+
+describe_to_core()
+
+seed = torch.default_generator.manual_seed  # torch.manual_seed takes 200 us, to seed every backend
+seed_worker = torch.manual_seed
+
+
+def access(value: Any) -> Access | None:
+    if not isinstance(value, torch.Generator):
+        return None
+    return Access(
+        lambda: value.get_state().numpy().tobytes(),
+        lambda state: value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    )
+
+
+GLOBAL_GENERATOR = access(torch.default_generator)
+
+
+def distributed_rank() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset)
+
+
+def refuse_datapipe(dataset: Any) -> None:
+    # isinstance with IterDataPipe also accepts unrelated things, through its metaclass.
+    if {IterDataPipe, MapDataPipe} & set(type(dataset).__mro__):
+        raise TypeError(
+            "loaderpool doesn't support a DataPipe as the dataset: without torch's own sharding, each worker would "
+            "repeat all its items. Use torch.utils.data.DataLoader, or an ordinary Dataset or IterableDataset."
+        )
+
+
+def is_dense(value: Any) -> bool:
+    """For a CPU tensor of any class that `clone` copies faithfully."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_nested or value.requires_grad)
+    )
+
+
+def clone(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.clone()
+    if type(tensor) is torch.Tensor:
+        vars(copy).update(vars(tensor))
+    return copy
+
+
+def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
+    """In a worker, torch's own would stack into /dev/shm, which is often tiny, and we would copy it out again."""
+    if batch[0].is_nested or batch[0].layout is not torch.strided:
+        refused: torch.Tensor = _collate.collate_tensor_fn(batch)  # type: ignore[no-untyped-call]
+        return refused
+    return torch.stack(list(batch)).contiguous()
+
+
+_SHIPPED = {
+    torch.Tensor: _collate.collate_tensor_fn,
+    np.ndarray: _collate.collate_numpy_array_fn,
+    (np.bool_, np.number, np.object_): _collate.collate_numpy_scalar_fn,
+    float: _collate.collate_float_fn,
+    int: _collate.collate_int_fn,
+    str: _collate.collate_str_fn,
+    bytes: _collate.collate_str_fn,
+}
+_OURS = {**_SHIPPED, torch.Tensor: stack}
+
+
+def collates_as_shipped() -> bool:
+    """False if the user has changed `default_collate_fn_map`, which the native stacker doesn't read."""
+    return _collate.default_collate_fn_map in (_OURS, _SHIPPED)
+
+
+def collate_contiguous(batch: Sequence[Any]) -> Any:
+    return _collate.collate(batch, collate_fn_map=_OURS)  # type: ignore[arg-type]
+
+
+def enter_worker() -> None:
+    torch.set_num_threads(1)
+    if _collate.default_collate_fn_map.get(torch.Tensor) is _collate.collate_tensor_fn:
+        _collate.default_collate_fn_map[torch.Tensor] = stack
+
+
+def set_worker_info(info: WorkerInfo | None, on_read: Callable[[], None] | None) -> None:
+    """Hugging Face streams and WebDataset split themselves by torch's answer alone."""
+
+    class Watched(_worker.WorkerInfo):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            if on_read is not None and name in ("id", "seed"):
+                on_read()
+            return super().__getattribute__(name)
+
+    kind = _worker.WorkerInfo if on_read is None else Watched
+    _worker._worker_info = info and kind(**{f.name: getattr(info, f.name) for f in dataclasses.fields(info)})
