@@ -44,14 +44,14 @@ ssize_t lp_send(int socket, struct iovec *parts, int count, int fd, bool block) 
     return sendmsg(socket, &message, MSG_NOSIGNAL | (block ? 0 : MSG_DONTWAIT));
 }
 
-ssize_t lp_receive(int socket, char *into, size_t size, int *fd, bool block) {
+ssize_t lp_receive(int socket, char *into, size_t size, int *fd) {
     /* Room for one is enough: a stream read ends at the first message that carries descriptors. */
     one_fd control;
     struct iovec part = {into, size};
     struct msghdr message = {
         .msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = CMSG_LEN(sizeof *fd)};
     *fd = -1;
-    ssize_t got = recvmsg(socket, &message, MSG_CMSG_CLOEXEC | (block ? 0 : MSG_DONTWAIT));
+    ssize_t got = recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
     if (got < 0)
         return -1;
     struct cmsghdr *header = CMSG_FIRSTHDR(&message);

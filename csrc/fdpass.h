@@ -12,7 +12,8 @@ int lp_fd_move_high(int fd);
 /* Sends what fits, with `fd` attached unless that is -1. Never raises SIGPIPE. */
 ssize_t lp_send(int socket, struct iovec *parts, int count, int fd, bool block);
 
-/* Sets `*fd` to the descriptor that came with the bytes, or -1. Fails with EMFILE if one was dropped. */
-ssize_t lp_receive(int socket, char *into, size_t size, int *fd, bool block);
+/* Never blocks. Sets `*fd` to the descriptor that came with the bytes, or -1. Fails with EMFILE if
+   one was dropped. */
+ssize_t lp_receive(int socket, char *into, size_t size, int *fd);
 
 #endif

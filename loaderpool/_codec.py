@@ -1,7 +1,9 @@
 """Any picklable value as a message, with its arrays and tensors beside the pickle as plain bytes."""
 
+import copyreg
 import io
 import pickle
+from collections import ChainMap
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,7 +17,10 @@ from loaderpool._native.stack import MAX_DEPTH
 _PROTOCOL = 4
 
 
-class _Pickler(ForkingPickler):
+class _Pickler(pickle.Pickler):
+    # ForkingPickler's registrations, without the copy of them that it makes for each message.
+    dispatch_table = ChainMap(ForkingPickler._extra_reducers, copyreg.dispatch_table)  # type: ignore[attr-defined]
+
     def reducer_override(self, value: Any) -> Any:
         torch = _bridge.hooks()
         return torch.reduce(value) if torch else NotImplemented

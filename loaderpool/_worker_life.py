@@ -45,6 +45,10 @@ def _set_up(handover: Handover, board: Board) -> None:
     if wait((handover.lifeline,), 0):  # the main process died before the lifeline was armed
         os._exit(1)
     _handover.in_worker = True
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # The same share of the CPU, but a worker that wakes doesn't push the training loop off its core.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     multiprocessing.current_process().daemon = False  # a dataset may start processes
     if handover.start_method != "spawn":
         atexit._clear()  # they are the parent's

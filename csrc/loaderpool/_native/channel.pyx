@@ -28,7 +28,7 @@ cdef extern from "<sys/socket.h>":
 
 cdef extern from "fdpass.h" nogil:
     ssize_t lp_send(int socket, iovec *parts, int count, int fd, bint block)
-    ssize_t lp_receive(int socket, char *into, size_t size, int *fd, bint block)
+    ssize_t lp_receive(int socket, char *into, size_t size, int *fd)
 
 cdef enum:
     MAX_WORDS = 7
@@ -170,14 +170,17 @@ cdef class Channel:
     cdef ssize_t read(self) except -1:
         cdef int fd, reason
         cdef ssize_t got
+        cdef pollfd readable
         self.make_room()
         if self.blocking:
+            # A thread asleep in recvmsg is also woken, in vain, whenever the peer reads what it sent.
+            readable.fd, readable.events = self.socket.fd, POLLIN
             with nogil:
-                got = lp_receive(self.socket.fd, self.inbox + self.stop, self.capacity - self.stop, &fd, True)
-                reason = errno
-        else:
-            got = lp_receive(self.socket.fd, self.inbox + self.stop, self.capacity - self.stop, &fd, False)
-            reason = errno
+                got = poll(&readable, 1, -1)
+            if got < 0:
+                PyErr_CheckSignals()
+        got = lp_receive(self.socket.fd, self.inbox + self.stop, self.capacity - self.stop, &fd)
+        reason = errno
         if got > 0:
             self.stop += got
             if fd >= 0:

@@ -21,6 +21,11 @@ cdef enum:
     OTHER_DTYPE = 255  # an array whose dtype has to travel beside it
     FIRST_TENSOR = 256  # plus an index into the table of torch's dtypes
 
+cdef class Sketch:
+    cdef lp_view view
+    cdef int code
+    cdef object owner
+
 cdef int inspect(object value, lp_view *view) except -2
 cdef int inspect_array(object array, lp_view *view) except -2
 cdef int as_tensor_code(int code) noexcept
@@ -28,4 +33,5 @@ cdef object carrier(int code)
 cdef object leaf_over(int code, object dtype, lp_view *view, object owner)
 cdef object copy_of(int code, object dtype, lp_view *view)
 cdef object empty_leaf(int code, lp_view *view)
+cdef object empty_array(int code, lp_view *view)
 cdef void copy_out(char *to, const lp_view *view, bint keep_layout, int64_t batch_size) noexcept

@@ -3,6 +3,7 @@
 This module never imports torch. It recognises tensors once `use_torch` has described them.
 """
 
+cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyTypeObject
@@ -47,6 +48,8 @@ cdef object from_numpy, to_capsule, empty_tensor, is_neg
 cdef lp_tensor_exchange *exchange = NULL
 cdef list tensor_dtypes = []  # (torch's dtype, the NumPy dtype that carries its bytes, whether they differ)
 cdef dict tensor_codes = {}
+cdef object last_dtype = None
+cdef int last_code = NOT_A_LEAF
 cdef int[NUMBER_TYPES] tensor_code_of_number  # 0 where torch has no such dtype
 cdef int64_t[256] tensor_itemsizes
 
@@ -67,6 +70,13 @@ def use_torch(tensor, dtypes, wrap, export, empty, exchange_capsule):
         if exchange.major != 1 or exchange.borrow == NULL:
             exchange = NULL
     tensor_type = tensor
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Sketch:
+    """Stands for a leaf that is only going to be sent, and so needn't be built."""
 
 
 cdef inline bint is_number(int code) noexcept:
@@ -93,6 +103,9 @@ cdef int inspect(object value, lp_view *view) except -2:
         return inspect_array(value, view)
     if type(value) is tensor_type:
         return inspect_tensor(value, view)
+    if type(value) is Sketch:
+        view[0] = (<Sketch>value).view
+        return (<Sketch>value).code
     return NOT_A_LEAF
 
 
@@ -114,10 +127,17 @@ cdef int inspect_array(object value, lp_view *view) except -2:
     return NOT_A_LEAF
 
 
+cdef inline int code_of_dtype(object dtype) except -2:
+    global last_dtype, last_code
+    if dtype is not last_dtype:
+        last_dtype, last_code = dtype, tensor_codes.get(dtype, NOT_A_LEAF)
+    return last_code
+
+
 cdef int inspect_tensor(object tensor, lp_view *view) except -2:
     # Calling .numpy() instead would make the user's storage unresizable.
     cdef lp_tensor raw
-    cdef int axis, code = tensor_codes.get(tensor.dtype, NOT_A_LEAF)
+    cdef int axis, code = code_of_dtype(tensor.dtype)
     if code == NOT_A_LEAF or tensor.requires_grad or is_neg(tensor):
         return NOT_A_LEAF
     # Either export fails for sparse, nested and other layouts that have no strides.
@@ -182,14 +202,20 @@ cdef object copy_of(int code, object dtype, lp_view *view):
     return finish(code, array)
 
 
+cdef object empty_array(int code, lp_view *view):
+    """Like empty_leaf, but an array even for a tensor's code."""
+    lp_view_set_contiguous(view)
+    array = new_array(carrier(code), view, NULL)
+    view.data = <char *>cnp.PyArray_DATA(array)
+    return array
+
+
 cdef object empty_leaf(int code, lp_view *view):
     """An ordinary array or tensor of the view's shape, in C order. Points the view at it."""
-    if code >= FIRST_TENSOR:
-        shape = [view.shape[axis] for axis in range(view.ndim)]
-        leaf = empty_tensor(shape, (<tuple>tensor_dtypes[code - FIRST_TENSOR])[0])
-    else:
-        lp_view_set_contiguous(view)
-        leaf = new_array(carrier(code), view, NULL)
+    if code < FIRST_TENSOR:
+        return empty_array(code, view)
+    shape = [view.shape[axis] for axis in range(view.ndim)]
+    leaf = empty_tensor(shape, (<tuple>tensor_dtypes[code - FIRST_TENSOR])[0])
     if inspect(leaf, view) != code:
         raise TypeError(f"an allocator returned a {type(leaf).__name__} that has no plain memory")
     return leaf

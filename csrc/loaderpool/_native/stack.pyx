@@ -13,8 +13,9 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from loaderpool._native.leaves cimport (
-    FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, as_tensor_code, carrier, copy_of, copy_out, empty_leaf,
-    inspect, inspect_array, leaf_over, lp_view, lp_view_bytes, lp_view_is_contiguous, lp_view_set_contiguous,
+    FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, Sketch, as_tensor_code, carrier, copy_of, copy_out,
+    empty_array, empty_leaf, inspect, inspect_array, leaf_over, lp_view, lp_view_bytes, lp_view_is_contiguous,
+    lp_view_set_contiguous,
 )
 from loaderpool._native.memory cimport Region
 
@@ -46,6 +47,8 @@ cdef inline int inspect_sample(object value, lp_view *view) except -2:
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(16)
 cdef class Node:
     cdef Kind kind
     cdef object value_type
@@ -139,20 +142,27 @@ cdef class Node:
         memcpy(&view.shape[1], self.row_view.shape, 8 * self.row_view.ndim)
         lp_view_set_contiguous(view)
 
-    cdef object result(self, Stacker stacker, bint in_sequence):
+    cdef object result(self, Stacker stacker, bint in_sequence, bint sketch):
         cdef lp_view view
+        cdef Sketch sketched
         if self.kind == SPILLED:
             # torch hands on the fields of a sequence as tuples, and strings come out as they went in.
             return stacker.rules.general(tuple(self.values) if in_sequence else self.values, self.path)
         if self.kind == MAPPING or self.kind == SEQUENCE:
-            parts = [(<Node>child).result(stacker, self.kind == SEQUENCE) for child in self.children]
+            # Any other container is the user's code, which must see real arrays.
+            sketch &= self.value_type is tuple or self.value_type is list or self.value_type is dict
+            parts = [(<Node>child).result(stacker, self.kind == SEQUENCE, sketch) for child in self.children]
             return parts if self.value_type is tuple else self.assemble(parts, stacker)
-        if stacker.region is None and self.rows == stacker.capacity:
-            return self.owner
         self.describe_column(&view, self.rows)
-        if stacker.region is None:
-            return copy_of(self.result_code, carrier(self.result_code), &view)
-        return leaf_over(self.result_code, carrier(self.result_code), &view, stacker.region)
+        if sketch:
+            sketched = Sketch.__new__(Sketch)
+            sketched.view, sketched.code, sketched.owner = view, self.result_code, self.owner
+            return sketched
+        if stacker.reserve is not None:
+            return leaf_over(self.result_code, carrier(self.result_code), &view, self.owner)
+        if self.rows == stacker.capacity:
+            return self.owner
+        return copy_of(self.result_code, carrier(self.result_code), &view)
 
 
 @cython.final
@@ -161,7 +171,6 @@ cdef class Stacker:
     cdef Py_ssize_t capacity
     cdef bint exact, to_tensors, spill_strided
     cdef Node root
-    cdef Region region
     cdef int64_t size
 
     def __cinit__(self, rules, Py_ssize_t capacity, bint exact=True, reserve=None):
@@ -178,7 +187,7 @@ cdef class Stacker:
     def result(self):
         if self.root is None:
             raise IndexError("a batch needs at least one sample")
-        return self.root.result(self, False)
+        return self.root.result(self, False, self.reserve is not None)
 
     cdef Node prepare(self, sample):
         cdef list columns = []
@@ -191,19 +200,21 @@ cdef class Stacker:
             root.kind, root.values = SPILLED, []
             return root
         self.size = total
-        if self.reserve is not None:
-            self.region = self.reserve(total)
-        if self.region is not None and self.region.size < self.size:
+        cdef Region region = None if self.reserve is None else self.reserve(total)
+        if region is not None and region.size < self.size:
             raise ValueError("the reserved memory is too small")
         cdef int64_t offset = 0
         for column, size in zip(columns, sizes):
-            if self.region is None:
-                column.describe_column(&view, self.capacity)
-                column.owner = empty_leaf(column.result_code, &view)
-                column.row_view.data = view.data
-            else:
-                column.row_view.data = self.region.data + offset
+            if region is not None:
+                column.owner, column.row_view.data = region, region.data + offset
                 offset += size
+                continue
+            column.describe_column(&view, self.capacity)
+            if self.reserve is None:
+                column.owner = empty_leaf(column.result_code, &view)
+            else:
+                column.owner = empty_array(column.result_code, &view)
+            column.row_view.data = view.data
         return root
 
     cdef Node plan(self, value, tuple path, list columns):
