@@ -113,7 +113,8 @@ int lp_install_worker_handlers(lp_board *shared, int main_pid, uint64_t survived
             return -1;
 
     /* A handler and not SIG_IGN, which would pass on to the programs that a dataset runs. */
-    struct sigaction outside = {.sa_sigaction = on_outside, .sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK};
+    struct sigaction outside = {.sa_sigaction = on_outside, .sa_flags = SA_SIGINFO | SA_RESTART};
+    sigfillset(&outside.sa_mask);
     for (size_t i = 0; i < COUNT(FROM_OUTSIDE); i++) {
         struct sigaction old;
         if (sigaction(FROM_OUTSIDE[i], NULL, &old) < 0)
@@ -123,16 +124,23 @@ int lp_install_worker_handlers(lp_board *shared, int main_pid, uint64_t survived
         if (old.sa_handler != SIG_IGN && sigaction(FROM_OUTSIDE[i], &outside, NULL) < 0)
             return -1;
     }
-    return lp_add_signal_stack();
+    return 0;
 }
 
 static struct sigaction usual_interrupt;
-static volatile sig_atomic_t interrupted;
+static volatile int interrupted, holding;
 static int holds;
+
+static void pass_on_interrupt(void) {
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    if (!holding && __atomic_exchange_n(&interrupted, 0, __ATOMIC_SEQ_CST))
+        kill(getpid(), SIGINT);
+}
 
 static void remember(int number) {
     (void)number;
     interrupted = 1;
+    pass_on_interrupt(); /* on another thread, this may be running only after the release */
 }
 
 static void restore_interrupt(void) {
@@ -144,6 +152,7 @@ static void restore_interrupt(void) {
 static void forget_holds(void) {
     restore_interrupt();
     holds = 0;
+    holding = 0;
     interrupted = 0;
 }
 
@@ -153,6 +162,7 @@ void lp_hold_interrupt(void) {
         watching_forks = pthread_atfork(NULL, NULL, forget_holds) == 0;
     if (holds++ > 0 || sigaction(SIGINT, NULL, &usual_interrupt) < 0)
         return;
+    holding = 1;
     struct sigaction action = {.sa_handler = remember, .sa_flags = SA_RESTART};
     if (usual_interrupt.sa_handler != SIG_DFL && usual_interrupt.sa_handler != SIG_IGN)
         sigaction(SIGINT, &action, NULL);
@@ -162,8 +172,6 @@ void lp_release_interrupt(void) {
     if (holds == 0 || --holds > 0)
         return;
     restore_interrupt();
-    if (interrupted) {
-        interrupted = 0;
-        kill(getpid(), SIGINT);
-    }
+    holding = 0;
+    pass_on_interrupt();
 }

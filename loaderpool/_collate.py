@@ -91,10 +91,11 @@ class Rules:
         self._collate = collate
         self.to_tensors = to_tensors
         self.spill_strided = spill_strided
+        self.customised: tuple[Any, ...] = ()  # types that only `general` may collate, just as they come
         self.indices: Sequence[Any] | None = None  # of the rows, for error messages
 
     def snapshot(self, value: Any) -> Any:
-        return _tree.snapshot(value, subclasses=True)
+        return _tree.snapshot(value, subclasses=True, spare=self.customised)
 
     def too_deep(self, path: Path) -> NoReturn:
         raise RecursionError(
@@ -163,14 +164,16 @@ class Collator:
         elif batched and (torch := _bridge.hooks()) and collate_fn is torch.default_collate:
             self._torch = torch
             # Outside a worker, torch.stack keeps a channels-last layout, and that decides which kernels run.
-            like_stock = reserve is None and not keyed
-            general = torch.default_collate if like_stock else torch.collate_contiguous
-            self._rules = Rules(general, to_tensors=True, spill_strided=like_stock)
+            spill_strided = reserve is None and not keyed
+            general = torch.collate_contiguous if keyed else torch.default_collate
+            self._rules = Rules(general, to_tensors=True, spill_strided=spill_strided)
 
     def start(self, capacity: int, indices: Sequence[Any] | None) -> Builder:
         """A builder for a batch of at most `capacity` samples. Without `indices`, that is only a guess."""
-        if self._rules is None or (self._torch and not self._torch.collates_as_shipped()):
+        if self._rules is None:
             return _Gatherer(self._call, self._batched)
+        if self._torch:
+            self._rules.customised = self._torch.customised_types()
         self._rules.indices = indices
         return Stacker(self._rules, capacity, indices is not None, self._reserve)
 

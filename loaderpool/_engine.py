@@ -1,7 +1,6 @@
 """What a loader keeps from one iterator to the next."""
 
 import copy
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from loaderpool._progress import Progress, shareable, state_before
 from loaderpool._slabs import Store
 from loaderpool._state import State
 from loaderpool._stats import Record
+from loaderpool._weak import WeakBag
 
 
 class Engine:
@@ -25,7 +25,7 @@ class Engine:
         self.calendar = calendar or Calendar()
         self.sequel = Sequel()
         self.store = Store()
-        self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self.pools: WeakBag[Pool] = WeakBag()
         # These two describe the newest iterator.
         self.progress: Progress | None = None
         self.record = Record()
@@ -62,7 +62,7 @@ class Engine:
         return state
 
     def close(self) -> None:
-        for pool in list(self.pools):
+        for pool in self.pools:
             pool.close()
         self.record.stop()
         self.store.clear()

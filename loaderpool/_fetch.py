@@ -49,6 +49,8 @@ class Fetcher:
         self.notes: Notes | None = None
 
     def begin(self, begin: Begin) -> None:
+        if begin.keys is not None or not self._worker_key:  # in stock mode it runs on from epoch to epoch
+            self.key_worker(begin)
         self._collator = Collator(self._job.collate_fn, self._job.batched, begin.keys is not None, self._reserve)
         self._slowest = [0.0] * SLOWEST_KEPT
         self._cursor.slow_from = 0.0
@@ -59,11 +61,8 @@ class Fetcher:
     def close(self) -> None:
         """Ends any threads."""
 
-    def key_worker(self, begin: Begin) -> None:
-        """A persistent worker's generator runs on from epoch to epoch, unless it is keyed."""
-        key = derive(begin.base_seed, self._stream, begin.mark.batches)
-        if key != self._worker_key or begin.keys is not None:
-            self._worker_key, self._worker_rng = key, None
+    def key_worker(self, begin: Begin, for_init: bool = False) -> None:
+        self._worker_key, self._worker_rng = derive(begin.base_seed, self._stream, for_init), None
 
     def worker_rng(self) -> np.random.Generator:
         if self._worker_rng is None:
@@ -255,8 +254,12 @@ class MapFetcher(Fetcher):
 
 
 class StreamFetcher(Fetcher):
+    _passes = 0
+    _batch_rng: np.random.Generator | None = None
+
     def begin(self, begin: Begin) -> None:
         super().begin(begin)
+        self._passes = self._passes + 1 if begin.keys is None else 0  # a keyed epoch has a key of its own
         self._size = self._job.batch_size or 1
         self._ended = begin.mark.ended
         self._first = True
@@ -274,6 +277,14 @@ class StreamFetcher(Fetcher):
     def _open(self) -> Any:
         return self._job.dataset
 
+    def rng(self) -> np.random.Generator:
+        # Reading forward doesn't collate, so collating mustn't draw from the stream's generator.
+        if self._board.stage != _COLLATE:
+            return self.worker_rng()
+        if self._batch_rng is None:
+            self._batch_rng = _random.generator_for(derive(self._worker_key, self._passes, self._batches))
+        return self._batch_rng
+
     def _reseed(self, step: int) -> None:
         if self.seeder is not None:
             self.seeder.seed(step)
@@ -287,7 +298,7 @@ class StreamFetcher(Fetcher):
             self._first = False
 
     def load(self, number: int, place: int, keys: Any, omit: Collection[int], probe: bool) -> Any:
-        self.notes = None
+        self.notes = self._batch_rng = None
         if self._ended:
             raise StreamEnded
         first, self._first = self._first, False
@@ -307,8 +318,11 @@ class StreamFetcher(Fetcher):
         if snapshot is not None or self._pass.no_snapshot_because:
             notes = self._note()
             notes.snapshot, notes.no_snapshot_because = snapshot, self._pass.no_snapshot_because
+        if self._ended:
+            self._note().last = True
         if first and self._job.num_workers > 1 and not _info.was_asked():
             self._note().unsplit = True
+        self._board.stage = _COLLATE
         return builder.result()
 
     def _start(self) -> Any:

@@ -31,7 +31,6 @@ class InlinePool(Pool):
         self._keyed = begins[0].keys is not None
         self._fetchers = [make_fetcher(job, worker, Board(), None) for worker in range(len(begins))]
         for fetcher, begin in zip(self._fetchers, begins):
-            fetcher.key_worker(begin)
             if job.kind is Kind.MAP:  # which runs none of the user's code yet
                 fetcher.begin(begin)
             else:

@@ -35,7 +35,11 @@ def clean(kind: Kind, options: Mapping[str, Any]) -> dict[str, Any]:
     given["num_workers"] = whole_number("num_workers option", given["num_workers"], most=MAX_WORKERS)
     given["threads_per_worker"] = whole_number("threads_per_worker", given["threads_per_worker"], 1, MAX_THREADS)
     given["timeout"] = seconds("timeout", given["timeout"])
-    for name, least, most in ("batch_size", 1, 2**40), ("prefetch_factor", 1, MAX_PREFETCH), ("seed", -(2**63), 2**64 - 1):
+    for name, least, most in (
+        ("batch_size", 1, 2**40),
+        ("prefetch_factor", 1, MAX_PREFETCH),
+        ("seed", -(2**63), 2**64 - 1),
+    ):
         if given[name] is not None:
             given[name] = whole_number(name, given[name], least, most)
     for name in "collate_fn", "worker_init_fn":
@@ -57,8 +61,14 @@ def clean(kind: Kind, options: Mapping[str, Any]) -> dict[str, Any]:
 def check_order(kind: Kind, shuffle: bool, sampler: Any, batch_sampler: Any, batch_size: Any, drop_last: bool) -> None:
     for name, value in ("shuffle", shuffle or None), ("sampler", sampler), ("batch_sampler", batch_sampler):
         if value is not None and kind is not Kind.MAP:
-            raise ValueError(f"{name} option needs a map-style dataset, with __getitem__ and __len__, not a {kind.value}")
-        if value is not None and name != "shuffle" and not (hasattr(value, "__iter__") or hasattr(value, "__getitem__")):
+            raise ValueError(
+                f"{name} option needs a map-style dataset, with __getitem__ and __len__, not a {kind.value}"
+            )
+        if (
+            value is not None
+            and name != "shuffle"
+            and not (hasattr(value, "__iter__") or hasattr(value, "__getitem__"))
+        ):
             raise TypeError(f"{name} should be iterable, but got {name}={show(value)}")
     if sampler is not None and shuffle:
         raise ValueError("sampler option is mutually exclusive with shuffle")

@@ -110,12 +110,6 @@ class Layout:
         return start, start + each + (self.rank < extra), place + each * self.world + extra
 
 
-def take_batch(items: Iterator[Any], size: int, drop_last: bool) -> list[Any]:
-    """The next batch, or an empty list at the end."""
-    batch = list(islice(items, size))
-    return [] if drop_last and len(batch) < size else batch
-
-
 class Batches:
     """`Loader.batch_sampler`: the batches of this rank."""
 
@@ -136,7 +130,7 @@ class Batches:
                 yield indices.between(start, stop)
         else:
             items = iter(self.sampler)
-            while batch := take_batch(items, self.batch_size, self.drop_last):
+            while len(batch := list(islice(items, self.batch_size))) >= (self.batch_size if self.drop_last else 1):
                 yield batch
 
     def __len__(self) -> int:

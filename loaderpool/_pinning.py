@@ -85,7 +85,7 @@ class PinStage:
         self.pinning = False
         self._events: deque[Event | BaseException] = deque()
         self._signals: SimpleQueue[None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="loaderpool-pin", daemon=True)
+        self._thread: threading.Thread | None = threading.Thread(target=self._run, name="loaderpool-pin", daemon=True)
         pool.stop_reader = self.stop
         _shutdown.close_at_exit(pool)
         _running.add(self)
@@ -111,8 +111,10 @@ class PinStage:
             self._stopped = True
         self._pool.wake()
         self._signals.put(None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_STOP_WAIT)
+        # Let go of it here, where Ctrl-C is held back: a Thread's death runs a weak callback.
+        thread, self._thread = self._thread, None
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
+            thread.join(_STOP_WAIT)
         self._events.clear()
 
     def _run(self) -> None:
@@ -165,7 +167,9 @@ _paused = threading.local()
 
 def _pause_for_fork() -> None:
     # An allocator's lock that is held across a fork stays locked in the child.
-    _paused.stages = [stage for stage in list(_running) if not stage._stopped and stage.working.acquire(True, _FORK_WAIT)]
+    _paused.stages = [
+        stage for stage in list(_running) if not stage._stopped and stage.working.acquire(True, _FORK_WAIT)
+    ]
 
 
 def _resume_after_fork() -> None:

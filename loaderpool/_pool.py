@@ -10,6 +10,7 @@ from signal import SIGKILL
 from typing import Any
 
 from loaderpool import _codec, _shutdown, _worker_life
+from loaderpool._errors import explain_limit
 from loaderpool._native.channel import Channel, Frame, wait
 from loaderpool._native.descriptor import Descriptor, event_counter
 from loaderpool._native.memory import pid
@@ -56,7 +57,7 @@ class Pool:
     def end_reader(self) -> None:
         stop, self.stop_reader = self.stop_reader, None
         if stop is not None and self.pid == pid():
-            stop()
+            uninterrupted(stop)
 
     def surrender(self) -> list[WorkerProcess]:
         self.closed = True
@@ -83,7 +84,11 @@ class ProcessPool(Pool):
         self.processes: list[WorkerProcess] = []
         self._shelves: list[Shelf] = []
         self.generation = 0
-        self._waker = event_counter()
+        try:
+            self._waker = event_counter()
+        except OSError as error:
+            explain_limit(error)
+            raise
         self._owners: dict[Channel | Descriptor, WorkerProcess] = {}
         self._watched: tuple[Channel | Descriptor, ...] = ()
         self._unwatched: list[WorkerProcess] = []  # those without a pidfd
@@ -194,7 +199,7 @@ class ProcessPool(Pool):
 
     def replace(self, worker: int, job: Job, begin: Begin) -> None:
         """Starts a worker in place of one that has exited."""
-        self.processes[worker].release()
+        uninterrupted(self.processes[worker].release)
         self._shelves[worker].reclaim()
         process = self.processes[worker] = WorkerProcess(worker)
         self._launch(process, job)

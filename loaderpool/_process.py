@@ -70,13 +70,17 @@ class WorkerProcess:
             process.uninterrupted(lambda: self._launch(child, handover))
 
     def _launch(self, child: Any, handover: Handover) -> None:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, OUTSIDE_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, OUTSIDE_SIGNALS)  # which runs handlers, and so may raise
             forking.handover = handover if self._method == "fork" else None
             child.start()
+            self._adopt(child, handover)
         finally:
             forking.handover = None
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _adopt(self, child: Any, handover: Handover) -> None:
         self._process, self.pid = child, child.pid
         # At exit, multiprocessing would signal the child and wait for ever, even from a fork of this process.
         multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]

@@ -11,8 +11,9 @@ from loaderpool._native.keys import derive
 from loaderpool._order import EpochKeys, KeyedOrder
 from loaderpool._plan import Plan, read_epoch, tell_epoch
 from loaderpool._protocol import Begin, Kind, StreamMark
-from loaderpool._sources import FeedSource, OrderSource, SamplerSource, Source, StreamSource
+from loaderpool._sources import EmptySource, FeedSource, OrderSource, SamplerSource, Source, StreamSource
 from loaderpool._state import Identity, State
+from loaderpool._stateful import Pass
 
 
 def _draws_from_torch(plan: Plan) -> bool:
@@ -99,14 +100,18 @@ class Progress:
         for name in own:
             if text := state.draws.get(f"{NOW}/{name}"):
                 own[name].set(_plain.loads(text))
-        if state.finished and not self.turn.resumed and (state.snapshot or any("." in key for key in state.draws)):
+        if state.spent:
+            Pass(self.plan.sampler, state.snapshot)
+        elif (
+            state.finished
+            and self.plan.sampler is not None
+            and (state.snapshot or any("." in key for key in state.draws))
+        ):
             # They go on into the next epoch from wherever the end of this one leaves them.
             before = read_epoch(self.plan.chain)
             draws = Draws(self.plan.chain, self._seed is not None, state.draws, Shadow())
             with _random.preserved():
-                source = self._make_source(state, self._enter(state.epoch), draws)
-                if isinstance(source, SamplerSource):
-                    source.pull()
+                self._make_source(replace(state, finished=False), self._enter(state.epoch), draws).pull()
             if before is not None and read_epoch(self.plan.chain) != before:
                 tell_epoch(self.plan.chain, before[0])
 
@@ -116,6 +121,8 @@ class Progress:
             return StreamSource(max(plan.job.num_workers, 1), state)
         if plan.job.kind is Kind.FEED:
             return FeedSource(state)
+        if state is not None and state.finished:
+            return EmptySource()
         if plan.own_order:
             return OrderSource(plan, state)
         return SamplerSource(plan, state, draws, keys and _random.Seeder(keys.sampler(plan.splits_ranks)))
@@ -134,14 +141,16 @@ class Progress:
         return replace(self.plan.identity(), seed=self._seed)
 
     def state(self) -> State:
-        draws = self._draws.record
+        if self.turn.resumed and self.turn.resumed.finished:
+            return self.turn.resumed
+        position, draws = self.source.position(), self._draws.record
         if _draws_from_torch(self.plan) or any(key.endswith("/torch") for key in draws):
             draws = {**draws, **self._sequel.save()}
-        if isinstance(self.source, SamplerSource) and self.source.unread:
+        if position.get("spent"):
+            draws = {key: text for key, text in draws.items() if key.startswith(NOW)}
+        if isinstance(self.source, SamplerSource) and (self.source.unread or position.get("spent")):
             draws = {**draws, **_own_now(self.plan)}
         if reason := self.source.no_snapshot_because:
             warnings.warn(f"{reason}. A resume will have to read it again from the start.", stacklevel=4)
         base_seed = None if self.keys else self.base_seed
-        return State(
-            self._identity, self.turn.epoch, self._sampler_epoch, base_seed=base_seed, draws=draws, **self.source.position()
-        )
+        return State(self._identity, self.turn.epoch, self._sampler_epoch, base_seed=base_seed, draws=draws, **position)

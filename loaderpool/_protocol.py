@@ -84,6 +84,7 @@ class Notes:
     slow: list[tuple[float, int]] = field(default_factory=list)
     snapshot: str | None = None
     no_snapshot_because: str | None = None
+    last: bool = False  # the stream has ended, so its snapshot may already be of the next pass
     unsplit: bool = False  # the stream never asked which worker it is in
 
 

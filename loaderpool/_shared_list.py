@@ -38,17 +38,19 @@ class SharedList(Sequence[T_co]):
                 offsets.append(len(offsets) - 1)
                 out.write(offsets)
             file.fix_size(os.fstat(file.fd).st_size)
-            self._open(file)
+            # Pages that only one worker has mapped would show as that worker's private memory.
+            self._open(file).prefault()
         except OSError as error:
             explain_limit(error)
             raise
 
-    def _open(self, file: Descriptor) -> None:
-        self._file = file
-        self._bytes = memoryview(Mapping(file)).toreadonly()
+    def _open(self, file: Descriptor) -> Mapping:
+        self._file, mapping = file, Mapping(file)
+        self._bytes = memoryview(mapping).toreadonly()
         words = self._bytes.cast("q")
         self._length = words[-1]
         self._offsets = words[-self._length - 2 : -1]
+        return mapping
 
     def __len__(self) -> int:
         return self._length

@@ -2,15 +2,15 @@
 
 import os
 import resource
-import weakref
 
 from loaderpool._native.descriptor import Descriptor
 from loaderpool._native.memory import GONE, Lease, Slab, Tally
 from loaderpool._protocol import SINGLE_USE
+from loaderpool._weak import WeakBag
 
 _MOST_LENT = 32
 
-_all_shelves: "weakref.WeakSet[Shelf]" = weakref.WeakSet()
+_all_shelves: WeakBag["Shelf"] = WeakBag()
 
 
 def descriptor_allowance(most: int) -> int:
@@ -52,7 +52,7 @@ class Store:
         self._tally = Tally()
         self._most_lent = descriptor_allowance(_MOST_LENT)
         self._spare: list[Shelf] = []
-        self._shelves: list[weakref.ref[Shelf]] = []
+        self._shelves: WeakBag[Shelf] = WeakBag()
 
     def may_lend(self) -> bool:
         """False once the user keeps so many batches that further ones should be copied."""
@@ -63,7 +63,7 @@ class Store:
             shelf = self._spare.pop(0)
         except IndexError:
             shelf = Shelf(self._tally)
-            self._shelves = [*(ref for ref in self._shelves if ref()), weakref.ref(shelf)]
+            self._shelves.add(shelf)
         shelf.sweep()
         return shelf
 
@@ -77,8 +77,8 @@ class Store:
         self._spare = []
 
     def shared_bytes(self) -> int:
-        shelves = filter(None, [ref() for ref in self._shelves])
-        return max(self._tally.size, sum(slab.size for shelf in shelves for slab, _ in list(shelf.slabs.values())))
+        shelved = sum(slab.size for shelf in self._shelves for slab, _ in list(shelf.slabs.values()))
+        return max(shelved, self._tally.size)  # after close(), only the batches that are held count
 
 
 def _forget_in_child() -> None:

@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
 from loaderpool import _random, _tree
 from loaderpool._draws import FIRST, ITER, Draws
-from loaderpool._order import take_batch
 from loaderpool._plan import Plan, length
 from loaderpool._protocol import Notes, StreamMark, Task
 from loaderpool._reply import Reply
@@ -39,6 +39,13 @@ class Source:
     def position(self) -> dict[str, Any]:
         """The fields of a State that say how far delivery has come."""
         raise NotImplementedError
+
+
+class EmptySource(Source):
+    exhausted = True
+
+    def pull(self) -> None:
+        return None
 
 
 class IndexedSource(Source):
@@ -136,6 +143,7 @@ class SamplerSource(IndexedSource):
             done.append([0, state.batches])
         super().__init__(start, done)
         self._head = start
+        self._spent = False  # the sampler's iterator has run to its end
         self._items: Iterator[Any] | None = None
         self._burst: deque[Drawn | Exception | None] = deque()
         self._burst_size = _BURST_BATCHES if plan.job.num_workers else 1
@@ -178,17 +186,34 @@ class SamplerSource(IndexedSource):
                 if drawn is None or len(self._burst) >= self._burst_size or perf_counter() > deadline:
                     return
 
+    def _spend(self) -> None:
+        if not self._spent:
+            self._spent, self._items = True, iter(())
+            self._pass.forget_iterator()
+            self._last_snapshot = self._pass.snapshot()
+
+    def position(self) -> dict[str, Any]:
+        position = super().position()
+        if position["finished"] and self._spent:
+            position.update(spent=True, snapshot=self._last_snapshot)
+        return position
+
     def _read(self) -> Drawn | None:
         if self._items is None:
             self._items = self._pass.items()
         job, keys = self._plan.job, None
         if self._plan.group is not None:
-            if not (keys := take_batch(self._items, self._plan.group, job.drop_last)):
-                return None
+            keys = list(islice(self._items, self._plan.group))
+            if len(keys) < self._plan.group:
+                self._spend()
+                if not keys or job.drop_last:
+                    return None
+                self._length = self._head[0] + 1
         else:
             try:
                 keys = next(self._items)
             except StopIteration:
+                self._spend()
                 return None
             keys = keys[:] if type(keys) is list else _tree.snapshot(keys)  # the sampler may reuse it
             if job.batched and length(keys) is None:
@@ -217,6 +242,8 @@ class FeedSource(IndexedSource):
         number, place, _ = self._tail
         notes = reply.notes or Notes()
         self.no_snapshot_because = notes.no_snapshot_because
+        if notes.last:
+            self._length = number + 1
         return reply, place, (number + 1, place + reply.samples, notes.snapshot)
 
 
@@ -243,6 +270,8 @@ class StreamSource(Source):
         if notes is not None:
             self._snapshots[worker], self.no_snapshot_because = notes.snapshot, notes.no_snapshot_because
         self._batches[worker] += 1
+        if notes is not None and notes.last:
+            self.ended(worker)
         self.turn = (worker + 1) % len(self._batches)
 
     def ended(self, worker: int) -> None:

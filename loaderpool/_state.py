@@ -38,6 +38,7 @@ class State:
     epoch: int
     sampler_epoch: int | None = None
     finished: bool = False
+    spent: bool = False  # finished, and the sampler too: `snapshot` and `draws` are as it starts the next epoch
     base_seed: int | None = None
     # A map-style epoch or a Feed: all batches before `batches` are delivered, and so are those in `ahead`.
     batches: int = 0

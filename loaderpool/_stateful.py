@@ -39,6 +39,9 @@ class Pass:
             self._load("iterator")
         return self._items
 
+    def forget_iterator(self) -> None:
+        self._holders.pop("iterator", None)
+
     def after_first_read(self) -> None:
         # A Hugging Face stream would start from the loaded state again in every later pass.
         if self._saved and getattr(self._iterable, "_starting_state_dict", None):

@@ -71,11 +71,13 @@ def _transform(
     return result
 
 
-def snapshot(value: Any, subclasses: bool = False) -> Any:
+def snapshot(value: Any, subclasses: bool = False, spare: tuple[Any, ...] = ()) -> Any:
     """A copy that stays as it is when the code that made `value` reuses its buffers."""
     torch = _bridge.hooks()
 
     def copy_leaf(part: Any) -> Any:
+        if spare and isinstance(part, spare):
+            return part
         if isinstance(part, np.ndarray):
             return part.copy(order="K") if subclasses or type(part) is np.ndarray else part
         if is_leaf(part) or (subclasses and torch and torch.is_dense(part)):

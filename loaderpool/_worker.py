@@ -56,7 +56,6 @@ class Worker:
             if not self._started:
                 self._start(begin)
             elif self._broken is None and begin.keys is not None:
-                self._fetcher.key_worker(begin)
                 self._publish(begin.base_seed)
             if self._broken is None:
                 _random.scope.source = self._fetcher.rng
@@ -85,10 +84,10 @@ class Worker:
         self._board.stage = Stage.INIT
         self._arena.spare = job.prefetch_factor + 2
         self._fetcher = make_fetcher(job, self._id, self._board, self._arena.reserve)
-        self._fetcher.key_worker(begin)
+        self._fetcher.key_worker(begin, for_init=True)
         _random.scope.source = _random.any_thread = self._fetcher.worker_rng
         if torch := _bridge.load() if job.for_torch else _bridge.hooks():
-            torch.enter_worker()
+            torch.enter_worker(like_stock=begin.keys is None)
         _random.seed_worker(begin.base_seed, self._id)
         _info.forget_asked()
         self._publish(begin.base_seed)
@@ -108,7 +107,7 @@ class Worker:
         if not hasattr(self, "_fetcher"):  # unpickling the job imported it, and `_start` will see it
             return
         torch = _bridge.load()
-        torch.enter_worker()
+        torch.enter_worker(like_stock=False)
         torch.seed_worker(self._seed)
         self._publish(self._seed - self._id)
         if self._fetcher.seeder is not None:

@@ -67,6 +67,7 @@ def _set_up(handover: Handover, board: Board) -> None:
     fcntl.fcntl(handover.report.fd, fcntl.F_SETFL, os.O_APPEND)
     faulthandler.enable(handover.report.fd)
     faulthandler.register(STACK_SIGNAL, handover.report.fd)
+    process.add_signal_stack()  # faulthandler sets up its own only once, perhaps on another thread of the parent
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {*OUTSIDE_SIGNALS, STACK_SIGNAL})
 
 

@@ -16,6 +16,7 @@ class Region:
 
 class Mapping(Region):
     def __init__(self, file: Descriptor) -> None: ...
+    def prefault(self) -> None: ...
 
 class Slab(Mapping):
     """A mapping that starts with a state which the worker and the main process share."""

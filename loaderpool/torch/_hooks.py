@@ -1,22 +1,30 @@
 """All that the core asks of torch. It reaches this module through loaderpool._bridge."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed
 from torch import from_numpy, initial_seed, is_tensor
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate
-from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
 
 from loaderpool._info import WorkerInfo
 from loaderpool._random import Access
+from loaderpool.torch._collate import collate_contiguous, customised_types, keep_out_of_dev_shm, stack
 from loaderpool.torch._tensors import describe_to_core, reduce
 
-__all__ = ["default_collate", "from_numpy", "initial_seed", "is_tensor", "reduce"]
+__all__ = [
+    "collate_contiguous",
+    "customised_types",
+    "default_collate",
+    "from_numpy",
+    "initial_seed",
+    "is_tensor",
+    "reduce",
+    "stack",
+]
 
 describe_to_core()
 
@@ -67,44 +75,13 @@ def is_dense(value: Any) -> bool:
 
 def clone(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.clone()
-    if type(tensor) is torch.Tensor:
-        vars(copy).update(vars(tensor))
+    vars(copy).update(vars(tensor))
     return copy
 
 
-def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
-    """In a worker, torch's own would stack into /dev/shm, which is often tiny, and we would copy it out again."""
-    if batch[0].is_nested or batch[0].layout is not torch.strided:
-        refused: torch.Tensor = _collate.collate_tensor_fn(batch)  # type: ignore[no-untyped-call]
-        return refused
-    return torch.stack(list(batch)).contiguous()
-
-
-_SHIPPED = {
-    torch.Tensor: _collate.collate_tensor_fn,
-    np.ndarray: _collate.collate_numpy_array_fn,
-    (np.bool_, np.number, np.object_): _collate.collate_numpy_scalar_fn,
-    float: _collate.collate_float_fn,
-    int: _collate.collate_int_fn,
-    str: _collate.collate_str_fn,
-    bytes: _collate.collate_str_fn,
-}
-_OURS = {**_SHIPPED, torch.Tensor: stack}
-
-
-def collates_as_shipped() -> bool:
-    """False if the user has changed `default_collate_fn_map`, which the native stacker doesn't read."""
-    return _collate.default_collate_fn_map in (_OURS, _SHIPPED)
-
-
-def collate_contiguous(batch: Sequence[Any]) -> Any:
-    return _collate.collate(batch, collate_fn_map=_OURS)  # type: ignore[arg-type]
-
-
-def enter_worker() -> None:
+def enter_worker(like_stock: bool) -> None:
     torch.set_num_threads(1)
-    if _collate.default_collate_fn_map.get(torch.Tensor) is _collate.collate_tensor_fn:
-        _collate.default_collate_fn_map[torch.Tensor] = stack
+    keep_out_of_dev_shm(like_stock)
 
 
 def set_worker_info(info: WorkerInfo | None, on_read: Callable[[], None] | None) -> None:

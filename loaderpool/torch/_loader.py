@@ -100,7 +100,13 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):  # type: ignore
     ) -> None:
         given = locals()
         _bridge.load().refuse_datapipe(dataset)
-        kind = Kind.FEED if isinstance(dataset, Feed) else Kind.STREAM if isinstance(dataset, IterableDataset) else Kind.MAP
+        kind = (
+            Kind.FEED
+            if isinstance(dataset, Feed)
+            else Kind.STREAM
+            if isinstance(dataset, IterableDataset)
+            else Kind.MAP
+        )
         options = _options.clean(kind, {name: given[name] for name in CHECKED})
         shuffle = flag("shuffle", shuffle)
         if generator is not None and not isinstance(generator, torch.Generator):

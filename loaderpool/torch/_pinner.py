@@ -53,4 +53,6 @@ def make_pinner(pin_memory_device: str) -> TorchPinner | None:
             stacklevel=7,
         )
         return None
-    return TorchPinner(_pinned_like, partial(torch.accelerator.set_device_index, torch.accelerator.current_device_index()))
+    return TorchPinner(
+        _pinned_like, partial(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
+    )

@@ -11,7 +11,9 @@ from torch.utils.dlpack import to_dlpack
 
 from loaderpool._native.leaves import is_leaf, use_torch
 
-_SHARED_WITH_NUMPY = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+_SHARED_WITH_NUMPY = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+)
 _CARRIED_AS_INTEGERS = "bfloat16 complex32 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 
 
@@ -45,10 +47,12 @@ def reduce(value: Any) -> Any:
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if tensor.requires_grad and not tensor.is_leaf:
         raise pickle.PicklingError("it is part of an autograd graph, which can't leave its process; detach() it")
-    if type(tensor) is torch.Tensor:
-        plain = _plain(tensor)
-        return (_with_grad, (plain, tensor.requires_grad)) if is_leaf(plain) else tensor.__reduce_ex__(4)
+    if type(tensor) is torch.Tensor and is_leaf(plain := _plain(tensor)):
+        return _with_grad, (plain, tensor.requires_grad)
     reduced = tensor.__reduce_ex__(4)
+    if reduced[0] is _rebuild_tensor_v3:  # a dtype without a storage class, whose own recipe works only in torch.load
+        storage, *rest = reduced[1]
+        return _rebuild_tensor_v3, (_typed_storage(storage, torch.uint8), *rest)
     # A subclass's own recipe would send the whole storage behind a small view.
     if reduced[0] is _rebuild_from_type_v2 and reduced[1][0] in (_rebuild_tensor_v2, _rebuild_tensor_v3):
         with torch._C.DisableTorchFunctionSubclass():
@@ -58,7 +62,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().resolve_conj().resolve_neg()
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    return plain.clone() if plain._is_zerotensor() else plain
 
 
 def _with_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:

@@ -53,6 +53,10 @@ cdef class Mapping(Region):
             fail("mmap", errno)
         self.data, self.size, self.length = self.base, status.st_size, status.st_size
 
+    def prefault(self):
+        with nogil:
+            lp_prefault(self.base, self.length)
+
     def __dealloc__(self):
         if self.base != NULL:
             munmap(self.base, self.length)

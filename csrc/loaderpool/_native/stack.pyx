@@ -170,12 +170,13 @@ cdef class Stacker:
     cdef object rules, reserve
     cdef Py_ssize_t capacity
     cdef bint exact, to_tensors, spill_strided
+    cdef tuple customised
     cdef Node root
     cdef int64_t size
 
     def __cinit__(self, rules, Py_ssize_t capacity, bint exact=True, reserve=None):
         self.rules, self.capacity, self.exact, self.reserve = rules, capacity, exact, reserve
-        self.to_tensors, self.spill_strided = rules.to_tensors, rules.spill_strided
+        self.to_tensors, self.spill_strided, self.customised = rules.to_tensors, rules.spill_strided, rules.customised
 
     def add(self, sample):
         if self.root is None:
@@ -222,7 +223,9 @@ cdef class Stacker:
             self.rules.too_deep(path)
         cdef Node node = Node.__new__(Node)
         node.value_type, node.path = type(value), path
-        if self.plan_column(node, value):
+        if self.customised and isinstance(value, self.customised):
+            node.kind, node.values = SPILLED, []
+        elif self.plan_column(node, value):
             columns.append(node)
         elif type(value) is tuple or type(value) is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
             node.kind, node.model = SEQUENCE, value

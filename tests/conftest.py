@@ -1,0 +1,115 @@
+import gc
+import multiprocessing.forkserver
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+from support import eventually, processes, resources
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _helpers_started():
+    """multiprocessing's own helper processes last as long as the session, so they must precede any count."""
+    multiprocessing.forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=True)
+def _no_leaks(_helpers_started):
+    before = resources()
+    yield
+
+    def leaked():
+        return {kind: extra for kind, now in resources().items() if (extra := now - before[kind])}
+
+    if leaked():
+        sys.last_value = sys.last_traceback = sys.last_exc = None
+        gc.collect()
+        eventually(lambda: not leaked(), 3)
+    assert not leaked()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", "Only a GPU test may skip."
+    return report
+
+
+class Script:
+    """A program in a session of its own, so that it may signal its whole group."""
+
+    def __init__(self, folder, source, arguments, launcher, env):
+        path = folder / "program.py"
+        path.write_text(textwrap.dedent(source))
+        self._errors = folder / "stderr"
+        search = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        quiet = "ignore:This DataLoader will create,ignore:This process (pid="
+        with self._errors.open("w") as errors:
+            self.process = subprocess.Popen(
+                [*launcher, path, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                cwd=folder,
+                env={**os.environ, "PYTHONPATH": search, "PYTHONWARNINGS": quiet, "PYTHONUNBUFFERED": "", **env},
+                start_new_session=True,
+            )
+
+    def readline(self):
+        line = self.process.stdout.readline()
+        assert line, self._errors.read_text()
+        return line.strip()
+
+    def members(self):
+        return [p.pid for p in processes() if p.session == self.process.pid and p.state != "Z"]
+
+    def finish(self, code=0, quiet=True, seconds=150):
+        self.output = self.process.communicate(timeout=seconds)[0]
+        self.ended_at = time.monotonic()
+        self.errors = self._errors.read_text()
+        assert self.process.returncode == code, self.errors
+        assert not quiet or self.errors == ""
+        assert eventually(lambda: not self.members(), 2), "processes were left behind"
+        return self
+
+    def clean_up(self):
+        for pid in self.members():
+            os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+        self.process.stdout.close()
+
+
+@pytest.fixture
+def start(tmp_path):
+    scripts = []
+
+    def start(source, *arguments, launcher=(sys.executable,), env=None):
+        scripts.append(Script(tmp_path, source, arguments, launcher, env or {}))
+        return scripts[-1]
+
+    yield start
+    for script in scripts:
+        script.clean_up()
+
+
+@pytest.fixture
+def run(start):
+    """Runs a program that must exit with 0, write nothing on stderr and leave no process. Returns its output."""
+
+    def run(source, *arguments, quiet=True, **options):
+        return start(source, *arguments, **options).finish(quiet=quiet).output
+
+    return run
+
+
+@pytest.fixture
+def silent(capfd):
+    yield
+    assert capfd.readouterr().err == ""

@@ -1,0 +1,43 @@
+import dataclasses
+import time
+
+import pytest
+from support import At, Made, Stream, image
+
+from loaderpool import Loader, Stats
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "threads_per_worker": 2}])
+def test_stats_describe_the_newest_iterator(options):
+    loader = Loader(Made(21, At(13, lambda: time.sleep(0.3), make=image)), 4, True, **options)
+    assert loader.stats() == Stats(0, 0, 0, 0, (), (), 0, (), 0) and "No batch" in str(loader.stats())
+    list(loader), list(loader)
+    stats = loader.stats()
+    assert (stats.batches, stats.samples, stats.restarts, stats.skipped) == (6, 21, 0, ())
+    assert stats.slowest[0][0] == 13 and 0.3 <= stats.slowest[0][1] and len(stats.slowest) == 5
+    assert 0.1 < stats.wait_seconds <= stats.elapsed_seconds == loader.stats().elapsed_seconds
+    assert len(stats.worker_busy) == loader.num_workers and all(0 < share <= 1 for share in stats.worker_busy)
+    assert (stats.shared_bytes > 0) == (loader.num_workers > 0)
+    assert "13 (3" in str(stats) and len(str(stats).splitlines()) == 8
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        stats.batches = 0
+
+
+def test_a_streams_samples_are_counted():
+    loader = Loader(Stream(9), 2, num_workers=2)
+    list(loader)
+    assert (loader.stats().batches, loader.stats().samples) == (5, 9)
+
+
+@pytest.mark.parametrize(
+    ("waited", "busy", "slowest", "advice"),
+    [
+        (0.5, (0.9,), (), "not the bottleneck"),
+        (5, (), (), "set num_workers"),
+        (5, (0.9, 0.8), (), "add workers"),
+        (5, (0.3,) * 9, ((7, 2.0),), "Slow samples"),
+        (5, (0.3, 0.3), ((7, 0.01),), "time to spare"),
+    ],
+)
+def test_the_advice_follows_the_figures(waited, busy, slowest, advice):
+    assert advice in str(Stats(100, 800, 10.0, waited, busy, slowest, 0, (), 0)).splitlines()[-1]

@@ -1,0 +1,190 @@
+"""DataLoader's pinning: on the CPU with an ordinary allocator in the pinned one's place, and on a GPU."""
+
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.utils.data as stock
+from support import Made, Pair, assert_same, check_images, full_text, image, slab_bytes
+
+from loaderpool.torch import DataLoader
+
+WORKERS = pytest.mark.parametrize("workers", [0, 2])
+needs_gpu = pytest.mark.skipif("not torch.cuda.device_count()", reason="needs a CUDA device")
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    """Pretends that there is an accelerator, and records which thread uses it and what it is asked for."""
+    log = {"pinned": weakref.WeakValueDictionary(), "devices": []}
+
+    def unpinned(allocate):
+        def call(*args, pin_memory=False, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if pin_memory:
+                assert threading.current_thread().name == "loaderpool-pin"
+                log["pinned"][id(tensor)] = tensor
+            return tensor
+
+        return call
+
+    for name in "empty", "empty_strided":
+        monkeypatch.setattr(torch, name, unpinned(getattr(torch, name)))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(
+        torch.accelerator,
+        "current_device_index",
+        lambda: 3 if threading.current_thread() is threading.main_thread() else 0,
+    )
+    monkeypatch.setattr(
+        torch.accelerator,
+        "set_device_index",
+        lambda index: log["devices"].append((index, threading.current_thread().name)),
+    )
+    return log
+
+
+class Custom:
+    def __init__(self, works=True):
+        self.works = works
+
+    def pin_memory(self):
+        return f"pinned on {threading.current_thread().name}" if self.works else 1 / 0
+
+
+@WORKERS
+def test_tensors_come_from_the_allocator_and_hold_no_slab(allocator, workers):
+    loader = DataLoader(Made(40, image), 2, num_workers=workers, pin_memory=True)
+    batches = list(loader)
+    loader.close()
+    assert [label for batch in batches for label in check_images(batch)] == list(range(40))
+    assert all(allocator["pinned"][id(tensor)] is tensor for batch in batches for tensor in batch)
+    assert slab_bytes() == 0 and allocator["devices"] == [(3, "loaderpool-pin")]
+    del batches
+    assert not allocator["pinned"]
+
+
+@WORKERS
+def test_layouts_containers_and_pin_memory_methods(allocator, workers):
+    last = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    plain = {"pair": Pair(last, (last[..., ::2], "text")), "array": np.ones(2), "empty": torch.ones(0)}
+    iterator = iter(
+        DataLoader([[plain, Custom()], Custom(False)], collate_fn=lambda b: b[0], num_workers=workers, pin_memory=True)
+    )
+    batch = next(iterator)
+    assert_same(batch, [plain, "pinned on loaderpool-pin"])
+    assert batch[0]["pair"].left.stride() == last.stride()
+    with pytest.raises(ZeroDivisionError) as caught:
+        next(iterator)
+    assert "thread that pins" in full_text(caught.value)
+
+
+@WORKERS
+def test_pinning_changes_no_draw(allocator, workers):
+    def run(kind, pin_memory):
+        torch.manual_seed(0)
+        loader = kind(Made(9, lambda _: torch.rand(2)), 2, True, num_workers=workers, pin_memory=pin_memory)
+        return [(batch, torch.rand(1)) for _ in range(2) for batch in loader]
+
+    assert_same(run(DataLoader, True), run(stock.DataLoader, False))
+
+
+def test_without_an_accelerator_it_warns_and_carries_on(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="no accelerator is found") as caught:
+        assert len(list(DataLoader(Made(3), pin_memory=True))) == 3
+    assert caught[0].filename == __file__
+
+
+def test_without_pin_memory_nothing_calls_cuda(run):
+    run("""
+        import sys, threading, torch
+        from loaderpool.torch import DataLoader
+        from support import Made
+
+        def watch(frame, event, function):
+            name = function.__name__ if event == "c_call" else ""
+            # torch.manual_seed asks this of every backend, and it only reads a flag.
+            if name.startswith(("_cuda", "_accelerator", "is_pinned", "pin_memory")) and "isInBadFork" not in name:
+                print("called", name, file=sys.stderr, flush=True)
+
+        sys.setprofile(watch), threading.setprofile(watch)
+        for options in {}, {"num_workers": 2}, {"num_workers": 2, "seed": 0}:
+            with DataLoader(Made(8, lambda _: torch.ones(9000)), 2, True, **options) as loader:
+                assert len(list(loader)) == 4 and loader.state_dict()
+        sys.setprofile(None)
+        assert not torch.cuda.is_initialized()
+    """)
+
+
+def test_a_new_validation_iterator_at_every_step_stays_flat(run):
+    run("""
+        import threading, torch
+        from loaderpool.torch import DataLoader, _pinner
+        from support import *
+        _pinner.make_pinner = lambda device: _pinner.TorchPinner(torch.empty_like, int)
+        train = DataLoader(Made(1000, image), num_workers=2, pin_memory=True)
+        valid = DataLoader(Made(50, image), 2, num_workers=1, pin_memory=True)
+        readings = []
+        for step, batch in enumerate(train):
+            assert check_images(batch) == [step] and check_images(next(iter(valid))) == [0, 1]
+            if step % 50 == 25:
+                assert threading.active_count() == 2 and len(descendants()) == 2
+                readings.append((len(descriptors()), kilobytes("RssAnon")))
+        early, late = (map(max, zip(*half)) for half in (readings[:10], readings[10:]))
+        assert all(after <= before + slack for before, after, slack in zip(early, late, (8, 8192))), readings
+    """)
+
+
+GPU_HEAD = """
+import torch
+from loaderpool.torch import DataLoader
+from support import Made, image
+"""
+
+
+@pytest.mark.gpu
+@needs_gpu
+@WORKERS
+def test_gpu_batches_are_pinned(workers, run):
+    run(
+        GPU_HEAD
+        + f"""
+batches = list(DataLoader(Made(8, image), 2, num_workers={workers}, pin_memory=True))
+assert len(batches) == 4 and all(tensor.is_pinned() for batch in batches for tensor in batch)
+"""
+    )
+
+
+@pytest.mark.gpu
+@needs_gpu
+@WORKERS
+def test_gpu_contents_are_right_behind_a_delayed_copy_on_a_side_stream(workers, run):
+    run(
+        GPU_HEAD
+        + f"""
+stream, copies = torch.cuda.Stream(), []
+for pixels, _ in DataLoader(Made(200, image), 2, num_workers={workers}, pin_memory=True):
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(20_000_000)
+        copies.append(pixels.to("cuda", non_blocking=True))
+stream.synchronize()
+assert (torch.cat(copies).cpu() == torch.arange(200)[:, None, None]).all()
+"""
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two CUDA devices")
+def test_gpu_no_context_appears_on_another_device(run):
+    run(
+        GPU_HEAD
+        + """
+torch.cuda.set_device(1)
+assert all(batch[0].is_pinned() for batch in DataLoader(Made(8, image), 2, num_workers=2, pin_memory=True))
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    )

@@ -1,0 +1,157 @@
+"""Keyed mode and resuming in DataLoader."""
+
+import io
+import itertools
+import json
+import os
+import random
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.utils.data as stock
+from support import Made, assert_same, descendants, flat, noisy
+from torchdata.stateful_dataloader import sampler as stateful
+
+from loaderpool import Loader
+from loaderpool.torch import DataLoader
+
+SAMPLERS = {
+    "shuffle": lambda: {"shuffle": True},
+    "sequential": dict,
+    "unbatched": lambda: {"sampler": stock.RandomSampler(range(10)), "batch_size": None},
+    "replacement": lambda: {"sampler": stock.RandomSampler(range(10), True, 9)},
+    "weighted": lambda: {"sampler": stock.WeightedRandomSampler(range(1, 11), 9)},
+    "subset": lambda: {"sampler": stock.SubsetRandomSampler(range(2, 10))},
+    "distributed": lambda: {"sampler": stock.DistributedSampler(range(20), 2, 1)},
+    "own generator": lambda: {"sampler": stock.RandomSampler(range(9), generator=fresh_generator())},
+    "torchdata": lambda: {"sampler": stateful.RandomSampler(range(10), generator=fresh_generator())},
+    "python's random": lambda: {"sampler": Shuffling(range(10))},
+}
+
+
+class Shuffling(list):
+    def __iter__(self):
+        return iter(random.sample(self[:], len(self)))
+
+
+def fresh_generator():
+    return torch.Generator().manual_seed(random.SystemRandom().getrandbits(32))
+
+
+def augmented(index):
+    return torch.cat([torch.from_numpy(noisy(index)), torch.rand(1)])
+
+
+def through_checkpoint(state):
+    file = io.BytesIO()
+    torch.save(json.loads(json.dumps(state)), file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def check_every_step(make, make_resumed, later_epochs=True):
+    torch.manual_seed(0)
+    loader, epochs = make(), [[], [], []]
+    states = [(0, 0, loader.state_dict())] if later_epochs else []
+    for number, batches in enumerate(epochs):
+        for batch in loader:
+            batches.append(batch)
+            states += [(number, len(batches), loader.state_dict())] if number < 2 else []
+    for number, step, state in states:
+        expected = [batches for batches in (epochs[number][step:], epochs[number + 1]) if batches]
+        if later_epochs or step < len(epochs[number]):
+            torch.manual_seed(99)
+            with make_resumed() as resumed:
+                resumed.load_state_dict(through_checkpoint(state))
+                for batches in expected[: 2 if later_epochs else 1]:
+                    assert_same(list(resumed), batches)
+        assert len(json.dumps(state)) < 20_000
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize(("saved", "resumed"), [(0, 1), (2, 0)])
+def test_keyed_mode_repeats_and_resumes_with_any_sampler(name, saved, resumed):
+    def make(workers):
+        options = {"batch_size": 3, "seed": 4, "num_workers": workers}
+        return lambda: DataLoader(Made(20 if name == "distributed" else 10, augmented), **options | SAMPLERS[name]())
+
+    check_every_step(make(saved), make(resumed))
+
+
+@pytest.mark.parametrize("name", [*SAMPLERS, "generator option"])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}])
+def test_stock_mode_resumes_the_order_of_indices(name, workers):
+    def make():
+        order = SAMPLERS.get(name, lambda: {"shuffle": True, "generator": fresh_generator()})()
+        return DataLoader(Made(9), **{"batch_size": 3} | workers | order)
+
+    check_every_step(make, make, later_epochs=name != "python's random")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_restored_generator_keeps_stock_mode_exact_though_the_model_draws(workers):
+    def run(loader, epochs):
+        for _ in range(epochs):
+            for batch in loader:
+                yield batch.tolist(), torch.rand(1).item()
+
+    torch.manual_seed(0)
+    loader = DataLoader(Made(12), 3, True, num_workers=workers)
+    steps = run(loader, 3)
+    next(steps), next(steps)
+    state, generator = loader.state_dict(), torch.get_rng_state()
+    expected = list(steps)
+    torch.manual_seed(5)
+    resumed = DataLoader(Made(12), 3, True, num_workers=workers)
+    resumed.load_state_dict(state), torch.set_rng_state(generator)
+    assert list(run(resumed, 3)) == expected
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("load", [False, True])
+def test_the_samplers_epoch_may_be_set_after_iter(seed, load):
+    def make():
+        return DataLoader(Made(12), 2, sampler=stock.DistributedSampler(range(12), 1, 0), num_workers=2, seed=seed)
+
+    loader, resumed = make(), make()
+    loader.sampler.set_epoch(3)
+    iterator = iter(loader)
+    head = flat(itertools.islice(iterator, 2))
+    if load:
+        resumed.load_state_dict(loader.state_dict())
+    late = iter(resumed)
+    resumed.sampler.set_epoch(3)
+    assert flat(late) == ([] if load else head) + flat(iterator)
+
+
+def test_both_classes_give_the_same_keyed_batches_and_leave_torchs_generator_alone():
+    before = torch.get_rng_state()
+    options = {"dataset": Made(10, augmented), "batch_size": 3, "shuffle": True, "seed": 2}
+    assert_same(list(DataLoader(**options)), list(Loader(**options, num_workers=2)))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_state_of_the_other_mode_is_refused():
+    with pytest.raises(ValueError, match="mode='keyed'"):
+        DataLoader(Made(3)).load_state_dict(DataLoader(Made(3), seed=1).state_dict())
+    with pytest.raises(ValueError, match="shuffle='shuffled'"):
+        DataLoader(Made(3)).load_state_dict(DataLoader(Made(3), shuffle=True).state_dict())
+
+
+def test_restarts_in_stock_mode_keep_the_samples():
+    helpers, seen = descendants(), []
+    torch.manual_seed(0)
+    for number, batch in enumerate(DataLoader(Made(200), 2, True, num_workers=2, max_restarts=20)):
+        seen += batch.tolist()
+        if number % 20 == 0:
+            os.kill(max(descendants() - helpers), signal.SIGKILL)
+    torch.manual_seed(0)
+    assert seen == flat(stock.DataLoader(Made(200), 2, True))
+
+
+def test_a_version_1_stock_state_still_loads():
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "stock_state_v1.json").read_text())
+    loader = DataLoader(Made(20), 4, True)
+    loader.load_state_dict(stored["state"])
+    assert [flat(loader), flat(loader)] == stored["rest"]
