@@ -96,6 +96,12 @@ class Progress:
 
     def _catch_up(self, state: State) -> None:
         """Brings a sampler's own generators and state to where they were."""
+        if self.turn.epoch < state.epoch:
+            warnings.warn(
+                f"A state from epoch {state.epoch} was loaded, but set_epoch({self.turn.epoch}) came after it, so "
+                f"the loader starts epoch {self.turn.epoch} from its beginning. To resume, set the state's epoch.",
+                stacklevel=6,
+            )
         own = own_generators(self.plan.chain)
         for name in own:
             if text := state.draws.get(f"{NOW}/{name}"):

@@ -108,6 +108,10 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
     prepared.use_stateful_dataloader = stateful
     prepared._is_accelerate_prepared = True
     like = getattr(prepared, "base_dataloader", None)
+    if stateful and accelerator.num_processes > 1 and type(prepared).__name__ == "DataLoaderDispatcher":
+        raise NotImplementedError(
+            "use_stateful_dataloader can't be exact while one rank reads ahead for all. Set dispatch_batches=False."
+        )
     if like is not None and loader.batch_sampler is None and like.batch_size is not None:
         raise ValueError("Accelerate would batch this loader's samples again: give it a batch_size or a batch_sampler")
     return _adopt(prepared, like, _options_of(loader))

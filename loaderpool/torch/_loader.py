@@ -41,7 +41,7 @@ class _KeyedSequence(KeyedOrder, SequentialSampler):
 class _Iterator(Iterator, _BaseDataLoaderIter):  # type: ignore[misc]
     """The second base is only a marker: Lightning leaves such iterators out when it pickles."""
 
-    promised: int | None = None  # the length of a stream, if len(loader) was asked for
+    _promised: int | None = None  # the length of a stream, if len(loader) was asked for
 
     def __next__(self) -> Any:
         # record_function costs a fifth of a small batch, even when nothing records.
@@ -51,9 +51,9 @@ class _Iterator(Iterator, _BaseDataLoaderIter):  # type: ignore[misc]
                 batch = Iterator.__next__(self)
         else:
             batch = Iterator.__next__(self)
-        if self.promised is not None and self._record.batches == self.promised + 1:
+        if self._promised is not None and self._record.batches == self._promised + 1:
             warnings.warn(
-                f"Length of IterableDataset was reported to be {self.promised}, but more batches than that have "
+                f"Length of IterableDataset was reported to be {self._promised}, but more batches than that have "
                 "been fetched. With workers, see that each reads only its own part.",
                 stacklevel=2,
             )
@@ -152,7 +152,7 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):  # type: ignore
 
     def __iter__(self) -> _Iterator:
         iterator: _Iterator = self._iterate(_Iterator)
-        iterator.promised = self._IterableDataset_len_called
+        iterator._promised = self._IterableDataset_len_called
         return iterator
 
     def _get_iterator(self) -> _Iterator:

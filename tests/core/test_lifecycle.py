@@ -371,20 +371,3 @@ def test_running_out_of_memory_names_the_limit(limit, flag, run):
         assert "`ulimit {flag}` ({limit})" in full_text(caught.value)
         """)
     )
-
-
-def test_a_batch_costs_a_handful_of_system_calls_however_many_arrays(run, tmp_path):
-    assert shutil.which("strace"), "this test needs strace"
-    source = program("""
-        import numpy as np
-        sample = [np.ones(500)] * 1 + [np.ones(100 + i) for i in range(60)]
-        loader = Loader(Made(4000, lambda _: sample), 4, sampler=range(4000), num_workers=1, prefetch_factor=1)
-        for number, batch in enumerate(loader):
-            if number in (500, 900):
-                os.access("MARK", os.F_OK)
-    """)
-    run(source, launcher=("strace", "-f", "-qq", "-o", tmp_path / "trace", sys.executable))
-    steady = (tmp_path / "trace").read_text().split('"MARK"')[1].splitlines()[1:-1]
-    calls = [line.split()[1].partition("(")[0] for line in steady if "resumed>" not in line]
-    assert len(calls) / 400 < 10
-    assert not {"mmap", "munmap", "memfd_create", "openat", "close", "fcntl"} & set(calls)

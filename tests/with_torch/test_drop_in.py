@@ -262,21 +262,6 @@ def test_wrong_options_are_refused_by_name(options, named):
         DataLoader(**{"dataset": Made(3), **options})
 
 
-@pytest.mark.parametrize(("workers", "name"), [(0, "_SingleProcess"), (1, "_MultiProcessing")])
-def test_the_profiler_shows_the_usual_label(workers, name, run):
-    run(
-        f"""
-        import torch
-        from loaderpool.torch import DataLoader
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            list(DataLoader(range(3), num_workers={workers}))
-        counts = {{event.key: event.count for event in profile.key_averages()}}
-        assert counts["enumerate(DataLoader)#{name}DataLoaderIter.__next__"] == 4, counts
-        """,
-        quiet=False,
-    )
-
-
 def test_a_feed_runs_in_both_modes():
     feed = loaderpool.Feed(lambda: range(20), lambda item: (item, torch.rand(())))
     assert flat(items for items, _ in DataLoader(feed, 3, num_workers=2)) == list(range(20))

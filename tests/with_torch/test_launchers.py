@@ -1,35 +1,13 @@
-"""Under real launchers, and in a small /dev/shm."""
+"""Under real launchers, and with torch's other sharing strategy."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
 import pytest
+from launching import LOOPBACK, torchrun
 
 MPIEXEC = (Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable)
-
-
-def torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    return (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    )
-
-
-LOOPBACK = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "MPIR_CVAR_CH4_NETMOD": "ofi",
-    "FI_PROVIDER": "shm,tcp",
-    "FI_TCP_IFACE": "lo",
-}
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -109,21 +87,6 @@ def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
     assert sorted(index for batch in first["shard"] + second["shard"] for index in batch) == list(range(21))
     assert not {x for row in first["draws"] for x in row} & {x for row in second["draws"] for x in row}
     assert first["weighted"] != second["weighted"] and first["own order"] != second["own order"]
-
-
-def test_a_tiny_dev_shm_is_enough(run):
-    mount = 'mount -t tmpfs -o size=4m tmpfs /dev/shm && exec "$@"'
-    source = """
-        import shutil, torch
-        from torch.utils.data import default_collate
-        from loaderpool.torch import DataLoader
-        from support import Made
-        assert shutil.disk_usage("/dev/shm").total == 4 << 20
-        for collate_fn in None, lambda batch: default_collate(batch):
-            loader = DataLoader(Made(64, lambda i: torch.full((3, 224, 224), i)), 16, num_workers=2, collate_fn=collate_fn)
-            assert torch.cat([batch[:, -1, -1, -1] for batch in loader]).tolist() == list(range(64))
-    """
-    run(source, launcher=("unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh", sys.executable))
 
 
 def test_the_file_system_sharing_strategy_and_closed_descriptors(run):

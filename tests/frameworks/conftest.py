@@ -1,0 +1,18 @@
+import sys
+from pathlib import Path
+
+import pytest
+from launching import LOOPBACK, torchrun
+
+
+@pytest.fixture
+def run_ranks(run):
+    """Runs a program on one or two ranks. It has to print "passed" on each, since a launcher may hide a failure."""
+
+    def run_ranks(source, ranks=1):
+        here = Path(__file__).parent
+        env = {**LOOPBACK, "PYTHONPATH": f"{here}:{here.parent}", "ACCELERATE_USE_CPU": "1", "JAX_PLATFORMS": "cpu"}
+        output = run(source, launcher=torchrun() if ranks == 2 else (sys.executable,), env=env, quiet=False)
+        assert output.count("passed") == ranks
+
+    return run_ranks

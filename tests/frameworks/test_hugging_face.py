@@ -1,0 +1,184 @@
+import pytest
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_accelerate_keeps_the_engine_its_options_and_the_draws(ranks, run_ranks):
+    run_ranks(
+        """
+        import warnings, pytest, torch
+        from accelerate import Accelerator
+        from launching import snippets
+        from loaderpool import get_worker_info
+        from loaderpool.torch import DataLoader, prepare, skip_first_batches
+        from support import At, Made, fail
+        from witness import gather, indices, witness
+
+        warnings.filterwarnings("error", "accelerator.prepare")
+        accelerator, dataset = Accelerator(cpu=True), Made(48, witness)
+
+        def lists(loader):
+            return [batch.tolist() for batch in loader]
+
+        def everyones(batches):
+            return sorted(sum(gather(indices(batches)), []))
+
+        names = dict(accelerator=accelerator, dataset=dataset)
+        exec(snippets("docs/frameworks.md", "Accelerate")[0], names)
+        loader = names["loader"]
+        assert accelerator.prepare(loader) is prepare(accelerator, loader) is loader
+        first, second = lists(loader), lists(loader)
+        assert everyones(first) == everyones(second) == list(range(48)) and indices(first) != indices(second)
+        assert len({row[1] for share in gather(first) for batch in share for row in batch}) == 48
+        assert lists(names["rest_of_epoch"]) == first[2:] and len(names["rest_of_epoch"]) == len(first) - 2
+        loader.set_epoch(1)
+        assert lists(skip_first_batches(skip_first_batches(loader, 1), 2)) == second[3:] and lists(loader) == second
+
+        for order in {}, {"sampler": torch.utils.data.RandomSampler(dataset)}:
+            loader = prepare(accelerator, DataLoader(dataset, 4, num_workers=2, seed=1, **order))
+            first, second = lists(loader), lists(loader)
+            assert everyones(first) == everyones(second) == list(range(48)) and first != second
+        skipping = prepare(accelerator, DataLoader(Made(48, At(5, fail, make=witness)), 4, num_workers=1, max_skips=1))
+        assert everyones(lists(skipping)) == [i for i in range(48) if i != 5] and skipping.max_skips == 1
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return map(witness, range(get_worker_info().id, 48, 2))
+
+        stream = prepare(accelerator, DataLoader(Stream(), 4, num_workers=2, seed=0))
+        batches = lists(stream)
+        stream.set_epoch(0)
+        assert everyones(batches) == list(range(48)) and lists(skip_first_batches(stream, 2)) == batches[2:]
+
+        with pytest.warns(UserWarning, match="loaderpool.torch.prepare") as caught:
+            accelerator.prepare(DataLoader(dataset))
+        assert len(caught) == 1
+        print("passed")
+        """,
+        ranks,
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_accelerates_checkpoints_resume_exactly(ranks, run_ranks):
+    run_ranks(
+        """
+        from accelerate import Accelerator, DataLoaderConfiguration
+        from loaderpool.torch import DataLoader, prepare
+        from support import Made
+        from witness import witness
+
+        def set_up():
+            accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
+            return accelerator, prepare(accelerator, DataLoader(Made(24, witness), 4, True, num_workers=2, seed=0))
+
+        accelerator, loader = set_up()
+        seen, steps = [], len(loader)
+        for _ in range(3):
+            for batch in loader:
+                seen.append(batch.tolist())
+                accelerator.save_state(f"step{len(seen)}")
+                accelerator.wait_for_everyone()
+        for done in 1, steps, steps + 2:
+            accelerator, loader = set_up()
+            accelerator.load_state(f"step{done}")
+            assert [batch.tolist() for _ in range(3 - done // steps) for batch in loader] == seen[done:], done
+        print("passed")
+        """,
+        ranks,
+    )
+
+
+def test_trainer_runs_every_loader_on_our_engine(run_ranks):
+    run_ranks("""
+        import torch, transformers
+        from tokenizers import Tokenizer, models, pre_tokenizers
+        from launching import snippets
+        from loaderpool import get_worker_info
+        from loaderpool.torch import DataLoader
+        from support import Made
+        exec(snippets("docs/frameworks.md", "transformers")[0])
+
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+            def forward(self, index, ours, labels):
+                self.seen += zip(index.tolist(), ours.tolist())
+                return {"loss": self.weight.sum(), "logits": index}
+
+        dataset = Made(16, lambda i: {"index": i, "ours": int(get_worker_info() is not None), "labels": i})
+
+        def train(kind, folder, checkpoint=None):
+            arguments = transformers.TrainingArguments(
+                folder, use_cpu=True, num_train_epochs=2, per_device_train_batch_size=4, save_steps=1, report_to=[],
+                disable_tqdm=True, dataloader_num_workers=2, dataloader_persistent_workers=True, dataloader_pin_memory=False,
+            )
+            trainer = kind(Model(), arguments, train_dataset=dataset, eval_dataset=dataset)
+            trainer.train(checkpoint)
+            return trainer
+
+        stock, trainer = train(transformers.Trainer, "stock").model.seen, train(Trainer, "ours")
+        whole = trainer.model.seen[:]
+        assert not any(ours for _, ours in stock) and whole == [(index, 1) for index, _ in stock]
+        assert sorted(whole[:16]) == sorted(whole[16:]) == [(i, 1) for i in range(16)]
+        for step in 1, 4, 6:
+            assert train(Trainer, "again", f"ours/checkpoint-{step}").model.seen == whole[4 * step :], step
+        for action in trainer.evaluate, trainer.evaluate, lambda: trainer.predict(dataset):
+            trainer.model.seen.clear()
+            action()
+            assert trainer.model.seen == [(i, 1) for i in range(16)]
+
+        words = Tokenizer(models.WordLevel({"[PAD]": 0, "a": 1, "b": 2}, "[PAD]"))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+        def encode(texts):
+            return tokenizer(texts, padding=True, return_tensors="pt")
+        (batch,) = DataLoader(["a b a", "b"], 2, num_workers=1, collate_fn=encode)
+        assert type(batch) is transformers.BatchEncoding and batch.word_ids(1) == [0, None, None]
+        assert batch.to("cpu").input_ids.tolist() == [[1, 2, 1], [2, 0, 0]]
+        (batch,) = DataLoader([encode("a b"), encode("b a")], 2, num_workers=1)
+        assert type(batch) is transformers.BatchEncoding and batch.input_ids.tolist() == [[[1, 2]], [[2, 1]]]
+        print("passed")
+    """)
+
+
+def test_datasets_split_follow_the_epoch_and_resume(run_ranks):
+    run_ranks("""
+        import itertools, json, datasets, torch
+        from launching import snippets
+        from loaderpool import Loader, get_worker_info
+        from loaderpool.torch import DataLoader
+
+        def values(loader):
+            return [value for batch in loader for value in batch["n"].tolist()]
+
+        if __name__ == "__main__":
+            names = dict(table=(table := datasets.Dataset.from_dict({"n": range(32)})))
+            exec(snippets("docs/frameworks.md", "Hugging Face datasets")[0], names)
+            for loader in names["table_loader"], names["stream_loader"], Loader(table, 4, num_workers=2):
+                assert sorted(values(loader)) == list(range(32)) and all(loader.stats().worker_busy)
+
+            stream, expected = names["stream"], []
+            for epoch in range(2):
+                stream.set_epoch(epoch)
+                expected.append(values(torch.utils.data.DataLoader(stream, 4, num_workers=2)))
+            assert expected[0] != expected[1]
+            for kind, method in (DataLoader, "fork"), (Loader, "fork"), (DataLoader, "spawn"):
+                with kind(stream, 4, num_workers=2, persistent_workers=True, multiprocessing_context=method) as loader:
+                    for epoch in range(2):
+                        stream.set_epoch(epoch)
+                        assert values(loader) == expected[epoch]
+
+            for options in {}, {"num_workers": 2, "persistent_workers": True}:
+                def make():
+                    return DataLoader(table.to_iterable_dataset(num_shards=4), 3, **options)
+                whole = values(make())
+                for steps in 1, 5, 10:
+                    loader, resumed = make(), make()
+                    head = values(itertools.islice(loader, steps))
+                    state = json.loads(json.dumps(loader.state_dict()))
+                    assert state["streams"][0][1] is not None
+                    resumed.load_state_dict(state)
+                    assert head + values(resumed) == whole == values(resumed), (options, steps)
+            print("passed")
+    """)

@@ -1,0 +1,116 @@
+import pytest
+
+RANKS = pytest.mark.parametrize("ranks", [1, 2])
+
+
+@RANKS
+def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
+    run_ranks(
+        f"""
+        import lightning, torch
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from launching import snippets
+        from loaderpool.torch import DataLoader
+        from support import At, Made, fail
+        from witness import gather, indices, witness
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+            def training_step(self, batch, number):
+                self.seen.append(batch.tolist())
+                return self.weight.sum()
+            def predict_step(self, batch, number):
+                return batch.tolist()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        def options(folder=None):
+            saving = [
+                ModelCheckpoint(folder, "step{{step}}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False),
+                ModelCheckpoint(folder, "end{{epoch}}", save_top_k=-1, auto_insert_metric_name=False),
+            ]
+            return dict(
+                accelerator="cpu", devices={ranks}, strategy="ddp" if {ranks} > 1 else "auto", max_epochs=3, logger=False,
+                enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=bool(folder),
+                callbacks=saving if folder else [],
+            )
+
+        dataset = Made(12 * {ranks}, witness)  # three steps an epoch
+
+        def fit(seed, folder=None, checkpoint=None):
+            torch.manual_seed(99 if checkpoint else 0)
+            model = Model()
+            if seed is None:
+                loader = DataLoader(dataset, 4, True, num_workers=2)
+                lightning.Trainer(**options(folder)).fit(model, loader, ckpt_path=checkpoint)
+            else:
+                names = dict(dataset=dataset, model=model, trainer_options=options(folder), checkpoint=checkpoint)
+                exec(snippets("docs/frameworks.md", "Lightning")[0], names)
+            return model.seen
+
+        def epochs(seen):
+            shares = gather(seen)
+            return [[i for share in shares for i in indices(share[start : start + 3])] for start in range(0, len(seen), 3)]
+
+        for seed in 0, None:
+            whole = fit(seed, f"run{{seed}}")
+            orders = epochs(whole)
+            assert [sorted(order) for order in orders] == [list(range(len(dataset)))] * 3 and orders[0] != orders[1] != orders[2]
+            assert {{row[3] for batch in whole for row in batch}} == {{2}}
+            for name, done in ("step1", 1), ("step4", 4), ("step6", 6), ("end0", 3), ("end1", 6):
+                resumed = fit(seed, checkpoint=f"run{{seed}}/{{name}}.ckpt")
+                if seed is not None:
+                    assert resumed == whole[done:], name
+                elif name.startswith("step") or {ranks} > 1:
+                    assert indices(resumed) == indices(whole[done:]), name
+                else:  # Lightning loads no state here, and a RandomSampler can't be told the epoch
+                    assert [sorted(order) for order in epochs(resumed)] == [list(range(12))] * (3 - done // 3)
+
+        trainer = lightning.Trainer(**options())
+        extras = dict(seed=3, max_restarts=1, max_skips=1, threads_per_worker=2)
+        predicted = trainer.predict(Model(), DataLoader(Made(11, At(5, fail, make=witness)), 4, num_workers=2, **extras))
+        assert sorted(sum(gather(indices(predicted)), [])) == [i for i in range(11) if i != 5]
+        rebuilt = trainer.predict_dataloaders
+        assert type(rebuilt) is DataLoader and {{name: getattr(rebuilt, name) for name in extras}} == extras
+        print("passed")
+        """,
+        ranks,
+    )
+
+
+@RANKS
+def test_fabric_shards_and_resumes(ranks, run_ranks):
+    run_ranks(
+        f"""
+        import pytest
+        from launching import snippets
+        from support import Made
+        from witness import gather, indices, witness
+
+        def set_up():
+            options = dict(accelerator="cpu", devices={ranks}, strategy="ddp" if {ranks} > 1 else "auto")
+            names = dict(dataset=Made(24, witness), fabric_options=options)
+            exec("".join(snippets("docs/frameworks.md", "Fabric")), names)
+            return names["loader"], names["save"], names["restore"]
+
+        loader, save, restore = set_up()
+        first, iterator = [batch.tolist() for batch in loader], iter(loader)
+        head = next(iterator).tolist()
+        saved = gather(save(loader))[0]
+        rest = [batch.tolist() for batch in iterator]
+        for batches in first, [head, *rest]:
+            assert sorted(sum(gather(indices(batches)), [])) == list(range(24))
+        assert indices(first) != indices([head, *rest]) and head[0][3] == 2
+        resumed = set_up()[0]
+        restore(resumed, saved)
+        assert [batch.tolist() for batch in resumed] == rest
+        forgetful = set_up()[0]
+        forgetful._dataloader.load_state_dict(saved["state"])
+        with pytest.warns(UserWarning, match="set_epoch.0. came after it"):
+            list(forgetful)
+        print("passed")
+        """,
+        ranks,
+    )
