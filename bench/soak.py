@@ -5,6 +5,7 @@ Fails on a wrong batch, a hang, a leftover process, or growth in memory or descr
 
 import argparse
 import faulthandler
+import gc
 import logging
 import os
 import random
@@ -124,6 +125,7 @@ def main() -> None:
                     outcomes["death reported"] += 1
         if children():
             sys.exit(f"workers were left behind: {children()}")
+        gc.collect()
         readings.append(usage())
     middle = len(readings) // 2
     early, late = np.median(readings[middle // 2 : middle], axis=0), np.median(readings[-(middle // 2) :], axis=0)

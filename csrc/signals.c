@@ -83,12 +83,13 @@ static void on_stop_request(void) {
 static void on_outside(int number, siginfo_t *info, void *context) {
     (void)context;
     int saved = errno;
-    if (getpid() != worker)
-        die_by(number);
+    pid_t self = getpid(), sender = info->si_pid;
+    /* A dataset's own processes are spared like the worker, except when the dataset ends them. */
+    bool from_dataset = self != worker && (sender == worker || sender == self || sender == getppid());
     /* The pid alone is no proof of a request: the trainer may be signalling its whole group. */
-    else if (number == SIGTERM && board->stop && info->si_pid == trainer)
+    if (self == worker && number == SIGTERM && board->stop && sender == trainer)
         on_stop_request();
-    else if (number != SIGINT && !trainer_survives(number))
+    else if (from_dataset || (number != SIGINT && !trainer_survives(number)))
         die_by(number);
     errno = saved;
 }

@@ -63,7 +63,7 @@ class Arena:
     def pack(self, writer: Writer) -> tuple[int, int, bytes, Descriptor | None]:
         """Writes a message. Returns the slab's id, the size, the inline bytes, and a new slab's file."""
         entry = self._claimed
-        size = writer.lay_out(entry and entry.slab, self._reserved)
+        size = writer.lay_out(entry.slab if entry else None, self._reserved)
         if entry is None and size <= INLINE_BYTES:
             self._recent.append(size)
             return INLINE, size, writer.to_bytes(), None

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from loaderpool import _bridge, _options
 from loaderpool._checks import whole_number
 from loaderpool._engine import Engine
-from loaderpool._iterator import Iterator
 from loaderpool._order import KeyedOrder
 from loaderpool._pinning import Pinner
-from loaderpool._plan import Plan, read_epoch, sampler_chain, tell_epoch
+from loaderpool._plan import Plan
 from loaderpool._protocol import Job, Kind
+from loaderpool._samplers import read_epoch, sampler_chain, tell_epoch
 from loaderpool._stats import Stats
 
 if TYPE_CHECKING:
@@ -43,10 +43,17 @@ class LoaderBase:
     batch_sampler: Any
     seed: int | None
     _kind: Kind
+    _keyed = True
     _engine: Engine
     _iterator: Any  # a persistent loader's; Lightning ends the workers by setting it to None
     _order: KeyedOrder | None = None  # the sampler, if it is of our own making
     _drawn_seed: int | None = None
+
+    if TYPE_CHECKING:
+
+        @property
+        def _index_sampler(self) -> Any:
+            """What gives each task its keys: the batch sampler, or without batching the sampler."""
 
     def _plan(self) -> Plan:
         raise NotImplementedError
@@ -62,14 +69,14 @@ class LoaderBase:
         for_torch: bool,
     ) -> Plan:
         """`plain_batches` says that the batch sampler does nothing but group its sampler's indices."""
-        options = _options.clean(self._kind, {name: getattr(self, name) for name in CHECKED})
+        given = {name: getattr(self, name) for name in CHECKED}
+        options = _options.clean(self._kind, given if self._keyed else {**given, "seed": None})
         seed = None if options["seed"] is None else options["seed"] % 2**64
         if self._order is not None and seed is not None:
             self._order.seed = seed
-        batches = self.batch_sampler
-        sampler, group, drop_last = self.sampler if batches is None else batches, None, options["drop_last"]
+        sampler, group, drop_last = self._index_sampler, None, options["drop_last"]
         if plain_batches:
-            sampler, group, drop_last = batches.sampler, batches.batch_size, batches.drop_last
+            sampler, group, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
         if isinstance(sampler, KeyedOrder):
             shuffle = "shuffled" if sampler.shuffle else "sequential"
         torch = _bridge.hooks()
@@ -79,7 +86,7 @@ class LoaderBase:
             kind=self._kind,
             collate_fn=options["collate_fn"],
             worker_init_fn=options["worker_init_fn"],
-            batched=batches is not None or options["batch_size"] is not None,
+            batched=self.batch_sampler is not None or options["batch_size"] is not None,
             batch_size=group or options["batch_size"],
             drop_last=drop_last,
             num_workers=options["num_workers"],
@@ -106,18 +113,8 @@ class LoaderBase:
             make_pinner=make_pinner if options["pin_memory"] else type(None),
         )
 
-    def _iterate(self, make: Callable[[Engine, Plan], Iterator]) -> Any:
-        plan = self._plan()
-        if not plan.persistent:
-            return make(self._engine, plan)
-        if self._iterator is None:
-            self._iterator = make(self._engine, plan)
-        else:
-            self._iterator._restart(plan)
-        return self._iterator
-
     def _samplers(self) -> list[Any]:
-        return sampler_chain(self.sampler if self.batch_sampler is None else self.batch_sampler)
+        return sampler_chain(self._index_sampler)
 
     def set_epoch(self, epoch: int) -> None:
         """Names the next epoch, and passes it on to a sampler or dataset that has `set_epoch`."""
@@ -126,6 +123,7 @@ class LoaderBase:
         tell_epoch([*samplers, self.dataset], epoch)
         self._engine.calendar.overlook(read_epoch(samplers))
         self._engine.calendar.name(epoch)
+        self._engine.calendar.dataset_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """How far the newest iterator has delivered, as small, JSON-safe data."""

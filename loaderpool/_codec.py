@@ -15,11 +15,12 @@ from loaderpool._native.stack import MAX_DEPTH
 
 # With protocol 5, libraries hand out buffers that arrive read-only if they were.
 _PROTOCOL = 4
+# ForkingPickler's registrations, without the copy of them that it makes for each message.
+_REDUCERS: Any = ChainMap(vars(ForkingPickler)["_extra_reducers"], copyreg.dispatch_table)
 
 
 class _Pickler(pickle.Pickler):
-    # ForkingPickler's registrations, without the copy of them that it makes for each message.
-    dispatch_table = ChainMap(ForkingPickler._extra_reducers, copyreg.dispatch_table)  # type: ignore[attr-defined]
+    dispatch_table = _REDUCERS
 
     def reducer_override(self, value: Any) -> Any:
         torch = _bridge.hooks()
@@ -34,7 +35,7 @@ def _encode(value: Any) -> Writer:
     _bridge.hooks()
     writer, file = Writer(), io.BytesIO()
     pickler = _Pickler(file, _PROTOCOL)
-    pickler.persistent_id = writer.name  # type: ignore[method-assign,assignment]
+    pickler.persistent_id = writer.name  # type: ignore[method-assign]
     pickler.dump(value)
     writer.structure = file.getvalue()
     return writer
@@ -84,5 +85,5 @@ def decode(message: bytes | Region, size: int, lend: bool = False) -> Any:
     if reader.has_tensors:
         _bridge.load()
     unpickler = _Unpickler(io.BytesIO(reader.structure))
-    unpickler.persistent_load = reader.leaf  # type: ignore[method-assign,assignment]
+    unpickler.persistent_load = reader.leaf  # type: ignore[method-assign]
     return unpickler.load()

@@ -1,13 +1,12 @@
-"""Turning samples into a batch: the native stacker where it applies, and the rules that it falls back on."""
+"""`default_collate`, and the rules that the native stacker falls back on."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 
 from loaderpool import _bridge, _tree
 from loaderpool._messages import clean_index, field_name, show
-from loaderpool._native.memory import Region
 from loaderpool._native.stack import MAX_DEPTH, Stacker
 
 Path = tuple[Any, ...]
@@ -19,7 +18,10 @@ def default_collate(batch: Sequence[Any]) -> Any:
     Arrays and numbers become NumPy arrays, tensors stay tensors, and strings stay as they are.
     """
     _bridge.hooks()
-    return _fill(Stacker(Rules(_collate_numpy), len(batch)), batch)
+    stacker = Stacker(Rules(collate_numpy), len(batch))
+    for sample in batch:
+        stacker.add(sample)
+    return stacker.result()
 
 
 def unchanged(sample: Any) -> Any:
@@ -27,7 +29,7 @@ def unchanged(sample: Any) -> Any:
     return sample
 
 
-def _collate_numpy(values: Sequence[Any], depth: int = 0) -> Any:
+def collate_numpy(values: Sequence[Any], depth: int = 0) -> Any:
     first = values[0]
     if depth > MAX_DEPTH:
         raise RecursionError(f"containers are nested more than {MAX_DEPTH} deep")
@@ -35,21 +37,22 @@ def _collate_numpy(values: Sequence[Any], depth: int = 0) -> Any:
         return values
     if (torch := _bridge.hooks()) and torch.is_tensor(first):
         return torch.stack(values)
-    if isinstance(first, np.ma.MaskedArray):
+    if any(isinstance(value, np.ma.MaskedArray) for value in values):
         return np.ma.stack(values)
     if isinstance(first, np.ndarray | np.generic | int | float):
-        stacked = np.stack([np.asarray(value) for value in values])
-        if stacked.dtype.kind in "OSU" and np.asarray(first).dtype.kind not in "OSU":
+        arrays = [np.asarray(value) for value in values]
+        stacked = np.stack(arrays)
+        if stacked.dtype.kind in "OSU" and any(array.dtype.kind not in "OSU" for array in arrays):
             raise TypeError("numbers are mixed with other things")
-        if isinstance(first, int) and stacked.dtype.kind not in "bi" and all(isinstance(v, int) for v in values):
-            raise OverflowError("an integer doesn't fit in int64")
+        if stacked.dtype.kind == "f" and all(array.dtype.kind in "biu" for array in arrays):
+            raise OverflowError("no integer type holds all the values")
         return np.ascontiguousarray(stacked)
     if isinstance(first, Mapping):
-        return _tree.rebuild(first, {key: _collate_numpy([v[key] for v in values], depth + 1) for key in first})
+        return _tree.rebuild(first, {key: collate_numpy([v[key] for v in values], depth + 1) for key in first})
     if _tree.is_sequence(first):
-        if any(len(value) != len(first) for value in values):
+        if not all(_tree.is_sequence(value) and len(value) == len(first) for value in values):
             raise ValueError("each element in list of batch should be of equal size")
-        fields = [_collate_numpy(column, depth + 1) for column in zip(*values)]
+        fields = [collate_numpy(column, depth + 1) for column in zip(*values)]
         return fields if isinstance(first, tuple) and not hasattr(first, "_fields") else _tree.rebuild(first, fields)
     raise TypeError(
         f"default_collate: batch must contain arrays, tensors, numbers, strings, dicts or lists; found {type(first)}"
@@ -120,70 +123,3 @@ class Rules:
         if self.indices is None:
             return f"sample {row} of the batch"
         return f"sample {show(clean_index(self.indices[row]))}"
-
-
-class Builder(Protocol):
-    def add(self, sample: Any, /) -> None: ...
-    def result(self) -> Any: ...
-
-
-def _fill(builder: Builder, samples: Sequence[Any]) -> Any:
-    for sample in samples:
-        builder.add(sample)
-    return builder.result()
-
-
-class _Gatherer:
-    def __init__(self, finish: Callable[[Any], Any], batched: bool) -> None:
-        self._samples: list[Any] = []
-        self._finish = finish
-        self._batched = batched
-        self.add = self._samples.append
-
-    def result(self) -> Any:
-        return self._finish(self._samples if self._batched else self._samples[0])
-
-
-class Collator:
-    """Makes one worker's batches. `reserve` gives shared memory to stack into, and is None without workers."""
-
-    def __init__(
-        self,
-        collate_fn: Callable[[Any], Any],
-        batched: bool,
-        keyed: bool,
-        reserve: Callable[[int], Region | None] | None,
-    ) -> None:
-        self._collate_fn = collate_fn
-        self._batched = batched
-        self._reserve = reserve
-        self._torch = None
-        self._rules = None
-        if batched and collate_fn is default_collate:
-            self._rules = Rules(_collate_numpy)
-        elif batched and (torch := _bridge.hooks()) and collate_fn is torch.default_collate:
-            self._torch = torch
-            # Outside a worker, torch.stack keeps a channels-last layout, and that decides which kernels run.
-            spill_strided = reserve is None and not keyed
-            general = torch.collate_contiguous if keyed else torch.default_collate
-            self._rules = Rules(general, to_tensors=True, spill_strided=spill_strided)
-
-    def start(self, capacity: int, indices: Sequence[Any] | None) -> Builder:
-        """A builder for a batch of at most `capacity` samples. Without `indices`, that is only a guess."""
-        if self._rules is None:
-            return _Gatherer(self._call, self._batched)
-        if self._torch:
-            self._rules.customised = self._torch.customised_types()
-        self._rules.indices = indices
-        return Stacker(self._rules, capacity, indices is not None, self._reserve)
-
-    def collate(self, samples: Any, indices: Sequence[Any]) -> Any:
-        """For what `__getitems__` returns, which needn't be a list."""
-        if self._rules and type(samples) is list and len(samples) == len(indices):
-            return _fill(self.start(len(samples), indices), samples)
-        return self._call(samples)
-
-    def _call(self, samples: Any) -> Any:
-        batch = self._collate_fn(samples)
-        # A worker's batch is copied when it is sent.
-        return _tree.snapshot(batch) if self._reserve is None else batch

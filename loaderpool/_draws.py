@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from loaderpool import _bridge, _plain, _random
+from loaderpool._stateful import Pass, has_state
 
 _T = TypeVar("_T")
 
@@ -12,13 +13,20 @@ ITER, FIRST, NOW = "iter", "first", "now"
 
 
 def own_generators(chain: list[Any]) -> dict[str, _random.Access]:
+    """The samplers' generators, and the whole state of those that a wrapper hides from the loader."""
+    found = {}
     # Counted from the innermost sampler, since frameworks add wrappers.
-    return {
-        f"{depth}.{name}": found
-        for depth, sampler in enumerate(reversed(chain))
-        for name, value in getattr(sampler, "__dict__", {}).items()
-        if (found := _random.access(value))
-    }
+    for depth, sampler in enumerate(reversed(chain)):
+        for name, value in getattr(sampler, "__dict__", {}).items():
+            if generator := _random.access(value):
+                found[f"{depth}.{name}"] = generator
+        if has_state(sampler) and not has_state(chain[0]):
+            found[f"{depth}.state_dict()"] = _state_access(sampler)
+    return found
+
+
+def _state_access(sampler: Any) -> _random.Access:
+    return _random.Access(lambda: Pass(sampler, None).snapshot(), lambda snapshot: Pass(sampler, snapshot))
 
 
 class Shadow:

@@ -8,14 +8,22 @@ from typing import Any
 from loaderpool import _state
 from loaderpool._calendar import Calendar
 from loaderpool._draws import Sequel
-from loaderpool._order import KeyedOrder
-from loaderpool._plan import Plan, read_epoch, tell_epoch
+from loaderpool._plan import Plan
 from loaderpool._pool import Pool
 from loaderpool._progress import Progress, shareable, state_before
+from loaderpool._samplers import read_epoch, restore_epoch, tell_epoch
 from loaderpool._slabs import Store
 from loaderpool._state import State
 from loaderpool._stats import Record
 from loaderpool._weak import WeakBag
+
+
+def _restore_epochs(state: State, plan: Plan) -> None:
+    reading = read_epoch(plan.chain)
+    epoch = state.sampler_epoch if state.next_sampler_epoch is None else state.next_sampler_epoch
+    if reading is not None and not reading.own and epoch is not None:
+        # After a finished epoch, the user may already have moved the sampler on.
+        restore_epoch(plan.chain, max(epoch, reading.epoch) if state.finished else epoch)
 
 
 class Engine:
@@ -43,7 +51,7 @@ class Engine:
             current = turn.loaded is None and state.under_way
             if current or turn.resumed or not turn.named or turn.epoch == state.epoch + state.finished:
                 return state
-        return state_before(make_plan(), turn.epoch, self.sequel)
+        return state_before(make_plan(), turn, self.sequel)
 
     def load(self, saved: Any, plan: Plan, any_seed: bool) -> State:
         """Raises before it changes anything."""
@@ -54,10 +62,12 @@ class Engine:
             plan.layout().steps(state.place)
         state = shareable(state, plan)
         sequel = Sequel(state.draws)
-        if state.sampler_epoch is not None and not state.finished:
-            tell_epoch([s for s in plan.chain if not isinstance(s, KeyedOrder)], state.sampler_epoch)
+        _restore_epochs(state, plan)
         self.sequel = sequel
         self.calendar.load(state)
+        if state.dataset_epoch is not None and not state.finished:
+            tell_epoch([plan.job.dataset], state.dataset_epoch)
+            self.calendar.dataset_epoch = state.dataset_epoch
         self.calendar.overlook(read_epoch(plan.chain))
         return state
 

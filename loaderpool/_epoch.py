@@ -1,11 +1,12 @@
 """One epoch under way. It joins a source, the scheduler and a pool; `next` is the path of every batch."""
 
+import threading
 import warnings
 from time import perf_counter
 from typing import Any
 
 from loaderpool import _shutdown
-from loaderpool._errors import explain_limit
+from loaderpool._errors import explain_limit, loud
 from loaderpool._faults import Supervisor, account_skips, indices_of
 from loaderpool._messages import clean_index, explain_closed_descriptor
 from loaderpool._pinning import Pinner, PinStage
@@ -78,7 +79,7 @@ class Epoch:
                 if begin.mark.ended and worker != self._feeder:
                     self._scheduler.retire(worker)
             if self._pinner is not None:
-                self._events = PinStage(self._pool, self._pinner, self._feeder)
+                self._events = PinStage(self._pool, self._pinner, self._store, self._feeder)
             if not self._on_demand:
                 self._fill()
             self.torn = False
@@ -108,7 +109,7 @@ class Epoch:
                 self._failed = task
                 self.torn = False
                 try:
-                    raise error
+                    raise loud(error)
                 finally:
                     del error
             self._record.batches += 1
@@ -117,6 +118,9 @@ class Epoch:
             self.torn = False
             return batch
         except BaseException as escaping:
+            if self._pool.closed and self._over is None and isinstance(escaping, OSError | LookupError):
+                self.torn = False
+                raise self._refusal() from None  # another thread closed it under us
             if self.torn:
                 self._abort(escaping)
             raise
@@ -193,7 +197,7 @@ class Epoch:
                 continue
             assert type(event) is Reply
             if event.kind == BROKEN:
-                raise event.take()
+                raise loud(event.take())
             if event.worker == self._feeder:
                 assert isinstance(self._source, FeedSource)
                 self._feeder_reads -= 1
@@ -224,10 +228,7 @@ class Epoch:
 
     def _finish(self) -> BaseException:
         if self._source.error is not None:
-            error, self._source.error = self._source.error, RuntimeError("the source failed")
-            if isinstance(error, StopIteration):
-                raise RuntimeError("The sampler raised StopIteration outside its iterator.") from error
-            return error
+            return loud(self._source.error)
         self._over = StopIteration()
         self.release()
         self.torn = False
@@ -256,7 +257,7 @@ class Epoch:
             return StopIteration()
         if self._over is not None:
             return self._over.with_traceback(None)
-        if _shutdown.exiting:
+        if _shutdown.exiting and threading.current_thread().daemon:
             return SystemExit()  # ends a daemon thread quietly
         return RuntimeError(_INTERRUPTED if self.torn else "This iterator was closed. Call iter() on the loader again.")
 

@@ -56,6 +56,15 @@ def add_note(error: BaseException, note: str) -> None:
         vars(error)["__notes__"] = [*notes, note]
 
 
+def loud(error: BaseException) -> BaseException:
+    """The error, unless it is a StopIteration, which out of `next()` would pass for the end of the epoch."""
+    if not isinstance(error, StopIteration):
+        return error
+    replacement = RuntimeError("StopIteration was raised, which would have ended the epoch silently.")
+    replacement.__cause__ = error
+    return replacement
+
+
 def explain_limit(error: BaseException) -> None:
     """Adds the name and value of the limit behind an error, if there is one."""
     number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)

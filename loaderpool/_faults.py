@@ -19,6 +19,7 @@ from loaderpool._stats import Record
 log = logging.getLogger("loaderpool")
 
 STALL_SECONDS = 60.0
+_DEATH_WAIT = 1.0
 _EXIT_WAIT = 0.5  # how long after its socket closes a worker may take to exit
 
 
@@ -76,7 +77,7 @@ class Supervisor:
         if Stage.FETCH <= stage <= Stage.PICKLE and not self._is_feeder(worker):
             mine = self._scheduler.unanswered(worker)
             task = next((t for t in mine if (self._pool.generation, t.number) == board.task), None)
-            indices = task and indices_of(task, self._plan)
+            indices = None if task is None else indices_of(task, self._plan)
         offset = suspects[0] if indices is not None and len(suspects) == 1 else None
         doing = activity(stage, indices, offset)
         if self._is_feeder(worker):
@@ -136,6 +137,8 @@ class Supervisor:
         self._watching = watching
         self._stuck_for += seconds
         limit = self._plan.timeout or (float("inf") if self._stall_logged else STALL_SECONDS)
+        if worker in self._timed_out and self._stuck_for >= limit + _DEATH_WAIT:
+            raise self._timed_out[worker][0]  # its death would have come through the pinning thread
         if self._stuck_for < limit or worker in self._timed_out:
             return max(limit - self._stuck_for, 0.001)
         scene, task, offset = self._scene(worker, process.ask_for_stack())

@@ -7,7 +7,9 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from loaderpool import _bridge, _random
-from loaderpool._fetch import Fetcher, StreamEnded, make_fetcher
+from loaderpool._errors import loud
+from loaderpool._fetch import Fetcher
+from loaderpool._fetch_stream import StreamEnded, make_fetcher
 from loaderpool._native.board import Board
 from loaderpool._pool import Event, Pool
 from loaderpool._process import WorkerProcess
@@ -33,13 +35,16 @@ class InlinePool(Pool):
         for fetcher, begin in zip(self._fetchers, begins):
             if job.kind is Kind.MAP:  # which runs none of the user's code yet
                 fetcher.begin(begin)
-            else:
+                continue
+            try:
                 self._run(fetcher, fetcher.begin, begin)
+            except StopIteration as error:
+                raise loud(error) from error
 
     def _run(self, fetcher: Fetcher, action: Callable[..., _T], *arguments: Any) -> _T:
         outer, _random.scope.source = _random.scope.source, fetcher.rng
         try:
-            with _bridge.ImportWatch(lambda: _bridge.load() and fetcher.seeder and fetcher.seeder.seed_torch()):
+            with _bridge.ImportWatch(fetcher.seed_torch):
                 if not self._keyed:
                     return action(*arguments)
                 with _random.preserved():

@@ -7,15 +7,16 @@ from typing import Any, NoReturn
 from loaderpool._calendar import Turn
 from loaderpool._engine import Engine
 from loaderpool._epoch import Epoch
-from loaderpool._errors import explain_limit
+from loaderpool._errors import explain_limit, loud
 from loaderpool._inline import InlinePool
 from loaderpool._native.memory import pid
 from loaderpool._native.process import Guard
 from loaderpool._pinning import Pinner
-from loaderpool._plan import Plan, read_epoch
+from loaderpool._plan import Plan
 from loaderpool._pool import Pool, ProcessPool
 from loaderpool._progress import Progress
 from loaderpool._protocol import Kind
+from loaderpool._samplers import read_epoch
 from loaderpool._stats import Record
 
 
@@ -44,7 +45,10 @@ class Iterator:
             if not reuse:
                 self._pool.close(hurry=True)
             # As in torch, running workers keep the dataset and the functions that they started with.
-            self._open(replace(plan, job=self._plan.job) if reuse else plan, reuse)
+            job = self._plan.job if reuse else plan.job
+            if job.kind is Kind.MAP:
+                job = replace(job, batch_size=plan.job.batch_size, drop_last=plan.job.drop_last)
+            self._open(replace(plan, job=job), reuse)
 
     def _open(self, plan: Plan, reuse: bool) -> None:
         engine = self._engine
@@ -58,17 +62,15 @@ class Iterator:
             self._prepare(engine.calendar.take())
         if not reuse:
             self._start_workers()
-        # Were the epoch still changed, the items read from a stream would be lost.
-        kind = plan.job.kind
-        if self._progress is not None and (kind is Kind.MAP or (kind is Kind.STREAM and plan.seed is None)):
+        if self._progress is not None and plan.starts_at_once:
             self._launch()
 
     def _start_workers(self) -> None:
         plan = self._plan
         pool = ProcessPool(self._engine.store, plan.context) if plan.job.num_workers else InlinePool()
-        self._pool = pool
-        self._engine.pools.add(pool)
         try:
+            self._pool = pool
+            self._engine.pools.add(pool)
             if isinstance(pool, ProcessPool):
                 self._guard = Guard(pool.close)
                 pool.start(plan.job)
@@ -83,7 +85,10 @@ class Iterator:
 
     def _prepare(self, turn: Turn) -> None:
         self._epoch = None
-        self._progress = Progress(self._plan, turn, self._base_seed, self._engine.sequel)
+        try:
+            self._progress = Progress(self._plan, turn, self._base_seed, self._engine.sequel)
+        except StopIteration as error:
+            raise loud(error) from error
         self._base_seed = self._progress.base_seed
         self._engine.calendar.overlook(read_epoch(self._plan.chain))
         if self._engine.record is self._record:
@@ -122,7 +127,7 @@ class Iterator:
             calendar.notice(read_epoch(self._plan.chain))
             if self._progress is None or calendar.overridden:
                 turn = calendar.take()
-                if self._progress is None or turn.loaded is not None or turn.epoch != self._progress.turn.epoch:
+                if self._progress is None or not self._progress.serves(turn):
                     self._prepare(turn)
         assert self._progress is not None
         epoch, turn = self._epoch or self._launch(), self._progress.turn

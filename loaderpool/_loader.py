@@ -108,7 +108,7 @@ class Loader(LoaderBase):
         self.sampler, self.batch_sampler = sampler, batch_sampler
         self._pinner = LockedPinner()
         self._warned_unsharded = False
-        self._iterator = None
+        self._iterator: Iterator | None = None
         self._engine = Engine()
         if self._shard is not None:
             len(self)  # raises if a rank would get an empty batch
@@ -117,6 +117,10 @@ class Loader(LoaderBase):
         if name in _FIXED and hasattr(self, "_engine"):
             raise ValueError(f"{name} attribute should not be set after Loader is initialized")
         super().__setattr__(name, value)
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def _plan(self) -> Plan:
         if self.seed is None:
@@ -142,8 +146,14 @@ class Loader(LoaderBase):
                     'them. Pass shard="auto" to divide them, or shard=(0, 1) if that is meant.',
                     stacklevel=2,
                 )
-        iterator: Iterator = self._iterate(Iterator)
-        return iterator
+        plan = self._plan()
+        if not plan.persistent:
+            return Iterator(self._engine, plan)
+        if self._iterator is None:
+            self._iterator = Iterator(self._engine, plan)
+        else:
+            self._iterator._restart(plan)
+        return self._iterator
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. Raises TypeError if that isn't known."""
@@ -152,6 +162,3 @@ class Loader(LoaderBase):
     def close(self) -> None:
         super().close()
         self._pinner.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pinner": LockedPinner()}

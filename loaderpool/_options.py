@@ -32,6 +32,8 @@ def clean(kind: Kind, options: Mapping[str, Any]) -> dict[str, Any]:
         given[name] = flag(name, given[name])
     for name in "max_restarts", "max_skips":
         given[name] = whole_number(name, given[name])
+    if isinstance(given["num_workers"], bool):  # torch takes it, and programs write `num_workers=use_workers`
+        given["num_workers"] = int(given["num_workers"])
     given["num_workers"] = whole_number("num_workers option", given["num_workers"], most=MAX_WORKERS)
     given["threads_per_worker"] = whole_number("threads_per_worker", given["threads_per_worker"], 1, MAX_THREADS)
     given["timeout"] = seconds("timeout", given["timeout"])

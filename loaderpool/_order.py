@@ -54,17 +54,23 @@ class KeyedOrder:
         self.shuffle = shuffle
         self.epoch = 0
         self._requests = 0  # lets a loader see a call of set_epoch that repeats the number
+        # A wrapper that repeats us for ever must get a new order each time round.
+        self._being_read = False
+        self._lap = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = whole_number("epoch", epoch)
         self._requests += 1
 
     def _indices(self) -> Permutation | _Identity:
-        return Permutation(derive(self.seed, _SHUFFLE, self.epoch), len(self)) if self.shuffle else _Identity()
+        epoch = self._lap if self._being_read else self.epoch
+        return Permutation(derive(self.seed, _SHUFFLE, epoch), len(self)) if self.shuffle else _Identity()
 
     def __iter__(self) -> Iterator[int]:
         indices, size = self._indices(), len(self)
-        return (i for start in range(0, size, 1024) for i in indices.between(start, min(start + 1024, size)))
+        for start in range(0, size, 1024):
+            yield from indices.between(start, min(start + 1024, size))
+        self._lap += self._being_read
 
     def __len__(self) -> int:
         return len(self.data_source)

@@ -17,9 +17,11 @@ from loaderpool import _shutdown, _tree
 from loaderpool._errors import add_note, explain_limit
 from loaderpool._native.leaves import copy_to_region, is_leaf
 from loaderpool._native.locked import LockedPool
+from loaderpool._native.process import hold_interrupt, release_interrupt
 from loaderpool._pool import Event, Pool
 from loaderpool._protocol import BATCH, FAILED
 from loaderpool._reply import Reply
+from loaderpool._slabs import Store
 
 _UNUSED_AGE = 64  # batches after which a free locked buffer is unmapped
 _STOP_WAIT = 0.1
@@ -75,9 +77,10 @@ class _Stopped(BaseException):
 class PinStage:
     """Stands between a pool and an epoch, with the pool's `wait` and `collect`."""
 
-    def __init__(self, pool: Pool, pinner: Pinner, feeder: int | None) -> None:
+    def __init__(self, pool: Pool, pinner: Pinner, store: Store, feeder: int | None) -> None:
         self._pool = pool
         self._pinner = pinner
+        self._store = store
         self._feeder = feeder
         self._stopped = False
         self._reading = threading.RLock()  # once `stop` has held it, the thread leaves the pool alone
@@ -147,7 +150,7 @@ class PinStage:
         self.pinning = True
         try:
             self._pinner.start_batch()
-            reply.value = _tree.transform(reply.take(), self._pin_part, (Mapping, Sequence))
+            reply.value = _tree.transform(reply.take(self._store.may_lend()), self._pin_part, (Mapping, Sequence))
         except Exception as error:
             add_note(error, f"Caught {type(error).__name__} in the thread that pins batches.")
             explain_limit(error)
@@ -167,9 +170,10 @@ _paused = threading.local()
 
 def _pause_for_fork() -> None:
     # An allocator's lock that is held across a fork stays locked in the child.
-    _paused.stages = [
-        stage for stage in list(_running) if not stage._stopped and stage.working.acquire(True, _FORK_WAIT)
-    ]
+    _paused.stages = []
+    for stage in list(_running):
+        if not stage._stopped and stage.working.acquire(timeout=_FORK_WAIT):
+            _paused.stages.append(stage)
 
 
 def _resume_after_fork() -> None:
@@ -179,3 +183,5 @@ def _resume_after_fork() -> None:
 
 
 os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_running.clear)
+# Registered later, so these run around the hooks above, in which a Ctrl-C would be lost.
+os.register_at_fork(before=hold_interrupt, after_in_parent=release_interrupt)

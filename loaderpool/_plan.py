@@ -8,7 +8,9 @@ from typing import Any
 from loaderpool._order import KeyedOrder, Layout
 from loaderpool._pinning import Pinner
 from loaderpool._protocol import Job, Kind
+from loaderpool._samplers import sampler_chain
 from loaderpool._state import Identity
+from loaderpool._stateful import has_state
 
 
 def length(value: Any) -> int | None:
@@ -16,32 +18,6 @@ def length(value: Any) -> int | None:
         return len(value)
     except (TypeError, NotImplementedError):
         return None
-
-
-def sampler_chain(sampler: Any) -> list[Any]:
-    """A sampler and those that it wraps, outermost first."""
-    chain = [] if sampler is None else [sampler]
-    for outer in chain:
-        for name in "batch_sampler", "sampler":
-            inner = getattr(outer, name, None)
-            if hasattr(inner, "__iter__") and len(chain) < 16 and not any(inner is known for known in chain):
-                chain.append(inner)
-    return chain
-
-
-def read_epoch(chain: list[Any]) -> tuple[int, int] | None:
-    """The epoch that the samplers are set to, and how often our own has been told it."""
-    for sampler in chain:
-        epoch = getattr(sampler, "epoch", None)
-        if hasattr(epoch, "__index__"):
-            return int(epoch), sampler._requests if isinstance(sampler, KeyedOrder) else 0  # type: ignore[arg-type]
-    return None
-
-
-def tell_epoch(targets: list[Any], epoch: int) -> None:
-    for target in targets:
-        if callable(getattr(target, "set_epoch", None)):
-            target.set_epoch(epoch)
 
 
 @dataclass
@@ -78,6 +54,13 @@ class Plan:
         """Whether the sampler deals one order out to the ranks, which must then all draw the same."""
         names = "rank", "num_replicas", "process_index", "world_size"
         return any(hasattr(sampler, name) for sampler in self.chain for name in names)
+
+    @property
+    def starts_at_once(self) -> bool:
+        """torch prefetches in iter(). Keyed mode waits where a late set_epoch would lose what was read."""
+        if self.seed is None:
+            return self.job.kind is not Kind.FEED
+        return self.job.kind is Kind.MAP and not any(map(has_state, self.chain))
 
     def layout(self) -> Layout:
         shard = (self.rank, self.world_size) if self.sharded else (0, 1)

@@ -93,6 +93,8 @@ class ProcessPool(Pool):
         self._watched: tuple[Channel | Descriptor, ...] = ()
         self._unwatched: list[WorkerProcess] = []  # those without a pidfd
         self._checked = 0.0
+        # A worker may read the feeder's slab even after the epoch that wanted its items has gone.
+        self._relayed: dict[tuple[int, int, int], Reply] = {}
         _shutdown.close_at_exit(self)
 
     def start(self, job: Job) -> None:
@@ -130,7 +132,8 @@ class ProcessPool(Pool):
         if keys is None or (type(keys) is list and keys and type(keys[0]) is int):
             body = pickle.dumps(keys)
         elif type(keys) is Reply:  # a Feed's items go on as the feeder packed them
-            body, size, file = keys.message if keys.file is None else b"", keys.size, keys.file  # type: ignore[assignment]
+            body, size, file = keys.message if isinstance(keys.message, bytes) else b"", keys.size, keys.file
+            self._relayed[worker, self.generation, task.number] = keys
         else:
             body = _codec.encode(keys, "indices").to_bytes()
             size = len(body)
@@ -187,6 +190,8 @@ class ProcessPool(Pool):
                     reply.message, reply.file = self._shelves[worker].lease(slab, frame.descriptor, size)
             elif kind != ENDED:
                 reply.value = pickle.loads(frame.body)
+            if self._relayed:
+                self._relayed.pop((worker, generation, number), None)
             if trimmed:
                 self._shelves[worker].sweep()
             if generation == self.generation:
@@ -201,6 +206,8 @@ class ProcessPool(Pool):
         """Starts a worker in place of one that has exited."""
         uninterrupted(self.processes[worker].release)
         self._shelves[worker].reclaim()
+        for key in [key for key in list(self._relayed) if key[0] == worker]:
+            del self._relayed[key]
         process = self.processes[worker] = WorkerProcess(worker)
         self._launch(process, job)
         process.channel.send(BEGIN, (), pickle.dumps(begin))
@@ -222,6 +229,7 @@ class ProcessPool(Pool):
             _shutdown.end(processes, hurry)
         finally:
             self._waker.close()
+            self._relayed.clear()
             if processes:
                 shelves, self._shelves, self.processes = self._shelves, [], []
                 self._store.put_back([shelf for shelf, process in zip(shelves, processes) if process.exited()])

@@ -8,10 +8,12 @@ from loaderpool import _plain, _random
 from loaderpool._calendar import Turn
 from loaderpool._draws import NOW, Draws, Sequel, Shadow, own_generators
 from loaderpool._native.keys import derive
-from loaderpool._order import EpochKeys, KeyedOrder
-from loaderpool._plan import Plan, read_epoch, tell_epoch
+from loaderpool._order import EpochKeys
+from loaderpool._plan import Plan
 from loaderpool._protocol import Begin, Kind, StreamMark
-from loaderpool._sources import EmptySource, FeedSource, OrderSource, SamplerSource, Source, StreamSource
+from loaderpool._sampler_source import SamplerSource
+from loaderpool._samplers import enter_epoch, read_epoch, tell_epoch
+from loaderpool._sources import EmptySource, FeedSource, OrderSource, Source, StreamSource
 from loaderpool._state import Identity, State
 from loaderpool._stateful import Pass
 
@@ -25,9 +27,15 @@ def _own_now(plan: Plan) -> dict[str, str]:
     return {f"{NOW}/{name}": _plain.dumps(own.get()) for name, own in own_generators(plan.chain).items()}
 
 
-def state_before(plan: Plan, epoch: int, sequel: Sequel) -> State:
+def _sampler_epoch(plan: Plan) -> int | None:
+    reading = read_epoch(plan.chain)
+    return None if reading is None else reading.epoch
+
+
+def state_before(plan: Plan, turn: Turn, sequel: Sequel) -> State:
     """The state of an epoch that hasn't opened."""
-    return State(plan.identity(), epoch, draws=_own_now(plan) | (sequel.save() if _draws_from_torch(plan) else {}))
+    draws = _own_now(plan) | (sequel.save() if _draws_from_torch(plan) else {})
+    return State(plan.identity(), turn.epoch, _sampler_epoch(plan), turn.dataset_epoch, draws=draws)
 
 
 def shareable(state: State, plan: Plan) -> State:
@@ -42,6 +50,17 @@ def shareable(state: State, plan: Plan) -> State:
     return replace(state, draws={})
 
 
+def _warn_if_redrawn(state: State, plan: Plan) -> None:
+    """Only a new worker's generators can be seeded as they were when the stream began."""
+    read_forward = state.under_way and any(batches and snapshot is None for batches, snapshot, _ in state.streams)
+    if read_forward and (not plan.job.num_workers or (plan.persistent and state.epoch)):
+        warnings.warn(
+            "This stream resumes by being read again, but the global generators aren't as they were. If it shuffles "
+            "with them, some items will repeat and others be lost. Set seed, or give it a state_dict().",
+            stacklevel=7,
+        )
+
+
 class Progress:
     """`base_seed` is that of workers which are already seeded, else None."""
 
@@ -54,7 +73,7 @@ class Progress:
             self._catch_up(turn.loaded)
         sequel.review()
         self.keys = self._enter(turn.epoch)
-        self._sampler_epoch = (read_epoch(plan.chain) or (None,))[0]
+        self._sampler_epoch = _sampler_epoch(plan)
         self._draws = Draws(plan.chain, self.keys is not None, turn.resumed.draws if turn.resumed else {}, sequel)
         if self.keys is not None:
             self.base_seed = self.keys.base_seed()
@@ -63,7 +82,13 @@ class Progress:
         else:
             self._open_like_torch()
             return
-        self.source = self._make_source(turn.resumed, self.keys, self._draws)
+        self.source = self._make_source()
+
+    def serves(self, turn: Turn) -> bool:
+        """Whether what was prefetched is still right for an epoch that was named after iter()."""
+        tells_dataset = turn.dataset_epoch != self.turn.dataset_epoch and hasattr(self.plan.job.dataset, "set_epoch")
+        same_epoch = turn.epoch == self.turn.epoch and _sampler_epoch(self.plan) == self._sampler_epoch
+        return same_epoch and turn.loaded is None and not tells_dataset
 
     def _open_like_torch(self) -> None:
         """torch calls iter(sampler), then draws the workers' seed, and with workers calls iter(sampler) again."""
@@ -73,7 +98,7 @@ class Progress:
             if plan.sampler is not None and plan.group is None:
                 self._sequel.run(lambda: iter(plan.sampler))
             self.base_seed = self._sequel.run(plan.draw_base_seed)
-        self.source = self._make_source(self.turn.resumed, None, self._draws)
+        self.source = self._make_source()
         if not plan.job.num_workers:
             self.base_seed = self._sequel.run(plan.draw_base_seed)
         if self._sequel.states:  # all ranks may have loaded one state
@@ -89,9 +114,7 @@ class Progress:
         return derive(state.base_seed, state.epoch, state.batches, self.plan.rank) >> 2
 
     def _enter(self, epoch: int) -> EpochKeys | None:
-        for sampler in self.plan.chain:
-            if isinstance(sampler, KeyedOrder):
-                sampler.epoch = epoch
+        enter_epoch(self.plan.chain, epoch)
         return None if self._seed is None else EpochKeys(self._seed, epoch, self.plan.rank, self.plan.sharded)
 
     def _catch_up(self, state: State) -> None:
@@ -108,22 +131,24 @@ class Progress:
                 own[name].set(_plain.loads(text))
         if state.spent:
             Pass(self.plan.sampler, state.snapshot)
-        elif (
-            state.finished
-            and self.plan.sampler is not None
-            and (state.snapshot or any("." in key for key in state.draws))
-        ):
-            # They go on into the next epoch from wherever the end of this one leaves them.
-            before = read_epoch(self.plan.chain)
+        elif state.finished and self.plan.sampler is not None and not self.plan.own_order:
+            # It goes on into the next epoch from wherever the end of this one leaves it.
+            named = _sampler_epoch(self.plan) if self.turn.named else None
             draws = Draws(self.plan.chain, self._seed is not None, state.draws, Shadow())
             with _random.preserved():
-                self._make_source(replace(state, finished=False), self._enter(state.epoch), draws).pull()
-            if before is not None and read_epoch(self.plan.chain) != before:
-                tell_epoch(self.plan.chain, before[0])
+                seeder = self._seeder(self._enter(state.epoch))
+                SamplerSource(self.plan, state, draws, seeder, after_load=False).pull()
+            if named is not None:
+                tell_epoch(self.plan.chain, named)
 
-    def _make_source(self, state: State | None, keys: EpochKeys | None, draws: Draws) -> Source:
-        plan = self.plan
+    def _seeder(self, keys: EpochKeys | None) -> _random.Seeder | None:
+        return None if keys is None else _random.Seeder(keys.sampler(self.plan.splits_ranks))
+
+    def _make_source(self) -> Source:
+        plan, state = self.plan, self.turn.resumed
         if plan.job.kind is Kind.STREAM:
+            if state is not None and self.keys is None:
+                _warn_if_redrawn(state, plan)
             return StreamSource(max(plan.job.num_workers, 1), state)
         if plan.job.kind is Kind.FEED:
             return FeedSource(state)
@@ -131,7 +156,7 @@ class Progress:
             return EmptySource()
         if plan.own_order:
             return OrderSource(plan, state)
-        return SamplerSource(plan, state, draws, keys and _random.Seeder(keys.sampler(plan.splits_ranks)))
+        return SamplerSource(plan, state, self._draws, self._seeder(self.keys), self.turn.loaded is not None)
 
     def begins(self) -> list[Begin]:
         """One for each worker, and last for any feeder."""
@@ -140,7 +165,9 @@ class Progress:
             marks = list(self.source.start)
         elif isinstance(self.source, FeedSource):
             marks.append(self.source.start)
-        return [Begin(self.keys, self.base_seed, self.plan.max_skips > 0, mark) for mark in marks]
+        return [
+            Begin(self.keys, self.base_seed, self.plan.max_skips > 0, self.turn.dataset_epoch, mark) for mark in marks
+        ]
 
     @cached_property
     def _identity(self) -> Identity:
@@ -159,4 +186,12 @@ class Progress:
         if reason := self.source.no_snapshot_because:
             warnings.warn(f"{reason}. A resume will have to read it again from the start.", stacklevel=4)
         base_seed = None if self.keys else self.base_seed
-        return State(self._identity, self.turn.epoch, self._sampler_epoch, base_seed=base_seed, draws=draws, **position)
+        return State(
+            self._identity,
+            self.turn.epoch,
+            self._sampler_epoch,
+            self.turn.dataset_epoch,
+            base_seed=base_seed,
+            draws=draws,
+            **position,
+        )

@@ -73,6 +73,7 @@ class Begin:
     keys: EpochKeys | None  # None in stock mode
     base_seed: int
     may_skip: bool
+    dataset_epoch: int | None  # what the loader has told its own copy of the dataset
     mark: StreamMark = field(default_factory=StreamMark)
 
 

@@ -32,13 +32,15 @@ class Packed:
             for base in kind.__mro__
             for name, member in vars(base).items()
             if isinstance(member, MemberDescriptorType) and not name.startswith("__")
-            if getattr(error, name, None) is not None and name not in ("obj", "exceptions", "message")
+            # A built-in's unset field reads as None, and setting that would change its message.
+            if hasattr(error, name) and (base.__module__ != "builtins" or getattr(error, name) is not None)
+            if (base, name) != (AttributeError, "obj")  # which may be the whole dataset
         }
         text = "".join(traceback.format_exception(error))
         notes = "\n".join(map(str, vars(error).get("__notes__", [])))
         self._arguments = (
             # A class with its own __reduce__ may have fields that only it knows about.
-            _dumps(error) if kind.__reduce__ is not builtin.__reduce__ else None,
+            _dumps(error) if _reducer(kind) is not _reducer(builtin) else None,
             [(_dumps(base), base.__module__, base.__qualname__) for base in kind.__mro__],
             [_portable(argument) for argument in error.args],
             {name: _portable(value) for name, value in slots.items()},
@@ -51,6 +53,10 @@ class Packed:
 
 
 _Portable = tuple[bytes | None, str]
+
+
+def _reducer(kind: type) -> object:
+    return kind.__reduce__
 
 
 def _dumps(value: Any) -> bytes | None:
@@ -71,7 +77,7 @@ def _loads(data: bytes | None, otherwise: Any) -> Any:
 
 
 def _descendants(kind: type) -> Iterator[type]:
-    for child in type.__subclasses__(kind):
+    for child in list[type](type.__subclasses__(kind)):
         yield child
         yield from _descendants(child)
 
@@ -91,7 +97,7 @@ def _blank(lineage: list[tuple[bytes | None, str, str]], arguments: tuple[Any, .
     for kind in _candidates(lineage):
         builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
         with contextlib.suppress(Exception):
-            error: BaseException = builtin.__new__(kind, *arguments)  # type: ignore[arg-type]
+            error: BaseException = builtin.__new__(kind, *arguments)
             return error
     return Exception() if lineage[0][1:] == ("builtins", "Exception") else RuntimeError()
 

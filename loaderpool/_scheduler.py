@@ -38,7 +38,7 @@ class Scheduler:
             active = [w for w in (*range(worker, len(loads)), *range(worker)) if w not in self._retired]
             if not active:
                 return None
-            return min(active, key=loads.__getitem__) if self._balanced else active[0]
+            return min(active, key=lambda w: loads[w]) if self._balanced else active[0]
         if not self._balanced or not loads[worker]:
             return worker
         least = min(loads)

@@ -1,28 +1,20 @@
 """Where an epoch's tasks come from, and the account of which have been delivered."""
 
 from collections import deque
-from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
-from time import perf_counter
+from itertools import pairwise
 from typing import Any
 
-from loaderpool import _random, _tree
-from loaderpool._draws import FIRST, ITER, Draws
-from loaderpool._plan import Plan, length
+from loaderpool._plan import Plan
 from loaderpool._protocol import Notes, StreamMark, Task
 from loaderpool._reply import Reply
 from loaderpool._state import State
-from loaderpool._stateful import Pass
 
-# The number of the next batch, the place of its first sample, and the sampler's own state before it.
-Mark = tuple[int, int, str | None]
+# The number of the next batch, the place of its first sample, the sampler's own state before it,
+# and a digest of the indices so far.
+Mark = tuple[int, int, str | None, int]
 # A batch's keys, the place of its first sample, and the mark after it.
 Drawn = tuple[Any, int, Mark]
-
-# Putting the caller's generators aside costs over 100 us, so a keyed sampler is read in bursts.
-_BURST_BATCHES = 32
-_BURST_SECONDS = 0.002
 
 
 class Source:
@@ -89,14 +81,15 @@ class IndexedSource(Source):
 
     def position(self) -> dict[str, Any]:
         tail, waiting = self._tail, dict(self._waiting)
-        number, place, snapshot = next(iter(waiting.values()), tail)
+        number, place, snapshot, digest = next(iter(waiting.values()), tail)
         edges = [*waiting, tail[0]]
-        ahead = [[low + 1, high] for low, high in zip(edges, edges[1:]) if low + 1 < high]
+        ahead = [[low + 1, high] for low, high in pairwise(edges) if low + 1 < high]
         ahead += [[max(low, tail[0]), high] for low, high in self._done if high > tail[0]]
         at_end = self.error is None if self.exhausted else tail[0] == self._length
         return {
             "batches": number,
             "place": place,
+            "digest": digest,
             "snapshot": snapshot,
             "ahead": ahead,
             "finished": bool(at_end and not waiting),
@@ -107,7 +100,7 @@ class OrderSource(IndexedSource):
     """The loader's own order, which starts anywhere in constant time."""
 
     def __init__(self, plan: Plan, state: State | None) -> None:
-        start = (state.batches, state.place, None) if state else (0, 0, None)
+        start = (state.batches, state.place, None, 0) if state else (0, 0, None, 0)
         super().__init__(start, [*(state.ahead if state else ()), [start[0], plan.skip_batches]])
         self._layout = plan.layout()
         self._length = start[0] + self._layout.steps(start[1])
@@ -115,120 +108,21 @@ class OrderSource(IndexedSource):
         self._batched = plan.job.batched
 
     def _draw(self) -> Drawn | None:
-        number, place, _ = self._tail
+        number, place, _, _ = self._tail
         step = self._layout.step(place)
         if step is None:
             self.exhausted = True
             return None
         start, stop, place = step
         keys = self._indices.between(start, stop)
-        return keys if self._batched else keys[0], start, (number + 1, place, None)
-
-
-class SamplerSource(IndexedSource):
-    """Any sampler. It resumes through its own state if it has one, else by being read forward."""
-
-    def __init__(self, plan: Plan, state: State | None, draws: Draws, seeder: _random.Seeder | None) -> None:
-        self._plan = plan
-        self._draws = draws
-        self._seeder = seeder
-        self._pass = Pass(plan.sampler, state.snapshot if state else None)
-        done = [*(state.ahead if state else ()), [0, plan.skip_batches]]
-        start: Mark = (0, 0, self._pass.snapshot())
-        if state and state.snapshot is not None:
-            start = (state.batches, state.place, state.snapshot)
-            if state.batches:
-                draws.forget_own()
-        elif state:
-            done.append([0, state.batches])
-        super().__init__(start, done)
-        self._head = start
-        self._spent = False  # the sampler's iterator has run to its end
-        self._items: Iterator[Any] | None = None
-        self._burst: deque[Drawn | Exception | None] = deque()
-        self._burst_size = _BURST_BATCHES if plan.job.num_workers else 1
-        if plan.group is None and seeder is None:  # torch calls iter() at once, and the sampler may draw there
-            draws.step(ITER, self._pass.items)
-
-    @property
-    def unread(self) -> bool:
-        return self._items is None
-
-    @cached_property
-    def _length(self) -> int | None:
-        return None if length(self._plan.sampler) is None else self._plan.batch_count()
-
-    def _draw(self) -> Drawn | None:
-        if self._seeder is None:
-            drawn = self._draws.step(FIRST, self._read) if self._items is None else self._draws.shadow.run(self._read)
-        else:
-            if not self._burst:
-                self._read_burst(self._seeder)
-            outcome = self._burst.popleft()
-            if isinstance(outcome, Exception):
-                raise outcome
-            drawn = outcome
-        self.exhausted = drawn is None
-        return drawn
-
-    def _read_burst(self, seeder: _random.Seeder) -> None:
-        deadline = perf_counter() + _BURST_SECONDS
-        with _random.preserved():
-            while True:
-                # A sampler that resumes from its own state shuffles again in its first read, as it did then.
-                seeder.seed(0 if self._items is None else self._head[0])
-                try:
-                    drawn = self._draws.step(FIRST, self._read) if self._items is None else self._read()
-                except Exception as error:
-                    self._burst.append(error)
-                    return
-                self._burst.append(drawn)
-                if drawn is None or len(self._burst) >= self._burst_size or perf_counter() > deadline:
-                    return
-
-    def _spend(self) -> None:
-        if not self._spent:
-            self._spent, self._items = True, iter(())
-            self._pass.forget_iterator()
-            self._last_snapshot = self._pass.snapshot()
-
-    def position(self) -> dict[str, Any]:
-        position = super().position()
-        if position["finished"] and self._spent:
-            position.update(spent=True, snapshot=self._last_snapshot)
-        return position
-
-    def _read(self) -> Drawn | None:
-        if self._items is None:
-            self._items = self._pass.items()
-        job, keys = self._plan.job, None
-        if self._plan.group is not None:
-            keys = list(islice(self._items, self._plan.group))
-            if len(keys) < self._plan.group:
-                self._spend()
-                if not keys or job.drop_last:
-                    return None
-                self._length = self._head[0] + 1
-        else:
-            try:
-                keys = next(self._items)
-            except StopIteration:
-                self._spend()
-                return None
-            keys = keys[:] if type(keys) is list else _tree.snapshot(keys)  # the sampler may reuse it
-            if job.batched and length(keys) is None:
-                keys = list(keys)
-        number, place, _ = self._head
-        self._head = (number + 1, place + (len(keys) if job.batched else 1), self._pass.snapshot())
-        self.no_snapshot_because = self._pass.no_snapshot_because
-        return keys, place, self._head
+        return keys if self._batched else keys[0], start, (number + 1, place, None, 0)
 
 
 class FeedSource(IndexedSource):
     """The feeder's replies, whose items are the keys of the transforming workers."""
 
     def __init__(self, state: State | None) -> None:
-        super().__init__((state.batches, state.place, state.snapshot) if state else (0, 0, None), [])
+        super().__init__((state.batches, state.place, state.snapshot, 0) if state else (0, 0, None, 0), [])
         self.start = StreamMark(self._tail[0], self._tail[2], bool(state and state.finished))
         self.inbox: deque[Reply | BaseException | None] = deque()  # None is the end
 
@@ -239,12 +133,12 @@ class FeedSource(IndexedSource):
         if not isinstance(reply, Reply):
             self.error, self.exhausted = reply, True
             return None
-        number, place, _ = self._tail
+        number, place, _, _ = self._tail
         notes = reply.notes or Notes()
         self.no_snapshot_because = notes.no_snapshot_because
         if notes.last:
             self._length = number + 1
-        return reply, place, (number + 1, place + reply.samples, notes.snapshot)
+        return reply, place, (number + 1, place + reply.samples, notes.snapshot, 0)
 
 
 class StreamSource(Source):

@@ -37,12 +37,15 @@ class State:
     identity: Identity
     epoch: int
     sampler_epoch: int | None = None
+    dataset_epoch: int | None = None
     finished: bool = False
     spent: bool = False  # finished, and the sampler too: `snapshot` and `draws` are as it starts the next epoch
+    next_sampler_epoch: int | None = None  # where a spent sampler left its own count
     base_seed: int | None = None
     # A map-style epoch or a Feed: all batches before `batches` are delivered, and so are those in `ahead`.
     batches: int = 0
     place: int = 0
+    digest: int = 0  # of the indices in those batches, to check a sampler that is read forward
     ahead: list[list[int]] = field(default_factory=list)
     snapshot: str | None = None
     # A stream: [batches, snapshot, ended] for each worker, and whose turn is next.

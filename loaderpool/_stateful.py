@@ -6,7 +6,7 @@ from typing import Any
 from loaderpool import _plain
 
 
-def _has_state(value: Any) -> bool:
+def has_state(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
@@ -17,7 +17,7 @@ class Pass:
         self._iterable = iterable
         self._saved = {} if snapshot is None else _plain.loads(snapshot)
         self._items: Iterator[Any] | None = None
-        self._holders = {"iterable": iterable} if _has_state(iterable) else {}
+        self._holders = {"iterable": iterable} if has_state(iterable) else {}
         self.no_snapshot_because: str | None = None
         self._load("iterable")
 
@@ -34,7 +34,7 @@ class Pass:
     def items(self) -> Iterator[Any]:
         if self._items is None:
             self._items = iter(self._iterable)
-            if self._items is not self._iterable and _has_state(self._items):
+            if self._items is not self._iterable and has_state(self._items):
                 self._holders["iterator"] = self._items
             self._load("iterator")
         return self._items

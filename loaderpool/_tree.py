@@ -1,8 +1,10 @@
 """Walking the containers of a sample or a batch."""
 
+import contextlib
 import copy
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from loaderpool._native.leaves import is_leaf
 from loaderpool._native.stack import MAX_DEPTH
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_PLAIN_CONTAINERS = (dict, list, tuple, UserDict)
 
 
 def is_sequence(value: Any) -> bool:
@@ -19,7 +22,9 @@ def is_sequence(value: Any) -> bool:
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
+    if type(value) in (list, tuple):  # the abstract classes are slow to ask
+        return enumerate(value)
+    if type(value) is dict or isinstance(value, Mapping):
         return value.items()
     return enumerate(value) if is_sequence(value) else ()
 
@@ -30,6 +35,10 @@ def rebuild(model: Any, contents: Any) -> Any:
         return contents
     if isinstance(model, tuple) and hasattr(model, "_fields"):
         return type(model)(*contents)
+    if isinstance(model, tuple) and hasattr(model, "__dict__"):  # a subclass, whose constructor may take anything
+        rebuilt = tuple.__new__(type(model), contents)
+        vars(rebuilt).update(vars(model))
+        return rebuilt
     try:
         if not isinstance(model, MutableMapping | MutableSequence):
             return type(model)(contents)
@@ -73,15 +82,41 @@ def _transform(
 
 def snapshot(value: Any, subclasses: bool = False, spare: tuple[Any, ...] = ()) -> Any:
     """A copy that stays as it is when the code that made `value` reuses its buffers."""
-    torch = _bridge.hooks()
+    return transform(value, partial(_copy_buffer, subclasses=subclasses, spare=spare), _PLAIN_CONTAINERS)
 
-    def copy_leaf(part: Any) -> Any:
-        if spare and isinstance(part, spare):
-            return part
-        if isinstance(part, np.ndarray):
-            return part.copy(order="K") if subclasses or type(part) is np.ndarray else part
-        if is_leaf(part) or (subclasses and torch and torch.is_dense(part)):
-            return torch.clone(part)
-        return NotImplemented
 
-    return transform(value, copy_leaf, (dict, list, tuple, UserDict))
+def _copy_buffer(part: Any, subclasses: bool = False, spare: tuple[Any, ...] = ()) -> Any:
+    if spare and isinstance(part, spare):
+        return part
+    if isinstance(part, np.ndarray):
+        return part.copy(order="K") if subclasses or type(part) is np.ndarray else part
+    if is_leaf(part) or (subclasses and (torch := _bridge.hooks()) and torch.is_dense(part)):
+        return _bridge.load().clone(part)
+    return part.copy() if type(part) is bytearray else NotImplemented
+
+
+def duplicate(value: Any) -> Any:
+    """A deep copy that takes only the viewed part of a tensor. What can't be copied is shared."""
+
+    def copy_part(part: Any) -> Any:
+        copied = _copy_buffer(part)
+        if copied is NotImplemented and type(part) not in (dict, list, tuple):
+            with contextlib.suppress(TypeError, RecursionError):
+                return copy.deepcopy(part)
+        return copied
+
+    return transform(value, copy_part, _PLAIN_CONTAINERS)
+
+
+def buffers(value: Any) -> list[Any]:
+    """The plain arrays and tensors in a value."""
+    found: list[Any] = []
+
+    def note(part: Any) -> Any:
+        if not is_leaf(part):
+            return NotImplemented
+        found.append(part)
+        return part
+
+    transform(value, note, _PLAIN_CONTAINERS)
+    return found

@@ -10,7 +10,8 @@ from typing import Any
 from loaderpool import _bridge, _codec, _info, _random
 from loaderpool._arena import Arena
 from loaderpool._errors import add_note
-from loaderpool._fetch import Feeder, Fetcher, StreamEnded, make_fetcher
+from loaderpool._fetch import Fetcher
+from loaderpool._fetch_stream import Feeder, StreamEnded, make_fetcher
 from loaderpool._handover import Handover
 from loaderpool._native import process
 from loaderpool._native.board import Abandoned, Board
@@ -18,6 +19,7 @@ from loaderpool._native.channel import Channel, Frame
 from loaderpool._native.memory import Slab
 from loaderpool._protocol import BATCH, BEGIN, BROKEN, ENDED, FAILED, INLINE, SLAB, TASK, Begin, Kind, Stage
 from loaderpool._remote import Packed
+from loaderpool._samplers import tell_epoch
 
 _TRIM_HEAP_EVERY_NS = 10 * 10**9
 _IDLE, _PICKLE = int(Stage.IDLE), int(Stage.PICKLE)
@@ -58,6 +60,8 @@ class Worker:
             elif self._broken is None and begin.keys is not None:
                 self._publish(begin.base_seed)
             if self._broken is None:
+                if begin.dataset_epoch is not None:
+                    tell_epoch([self._job.dataset], begin.dataset_epoch)
                 _random.scope.source = self._fetcher.rng
                 keyed_samples = begin.keys is not None and self._job.kind is not Kind.STREAM
                 _random.any_thread = None if keyed_samples else self._fetcher.worker_rng
@@ -74,6 +78,7 @@ class Worker:
                     "worker_init_fn. Define them at the top of a module, outside any main guard.",
                 )
             self._broken = pickle.dumps(Packed(error))
+        self._board.check_owner()
         self._board.stage = _IDLE
 
     def _start(self, begin: Begin) -> None:
@@ -110,8 +115,7 @@ class Worker:
         torch.enter_worker(like_stock=False)
         torch.seed_worker(self._seed)
         self._publish(self._seed - self._id)
-        if self._fetcher.seeder is not None:
-            self._fetcher.seeder.seed_torch()
+        self._fetcher.seed_torch()
 
     def _answer(self, frame: Frame) -> None:
         generation, number, place, probe, size = frame.words
@@ -125,6 +129,7 @@ class Worker:
             self._board.start_task(generation, number)
             omit = pickle.loads(frame.notes) if frame.notes else ()
             batch = fetcher.load(number, place, _read_keys(frame, size), omit, bool(probe))
+            self._board.check_owner()
             self._board.stage = _PICKLE
             if fetcher.notes is not None:
                 skipped: Any = {offset: Packed(error) for offset, error in fetcher.notes.skipped.items()}
@@ -141,6 +146,7 @@ class Worker:
         except SystemExit:
             raise
         except BaseException as error:
+            self._board.check_owner()
             kind, body, notes = FAILED, pickle.dumps(Packed(fetcher.annotate(error))), b""
         if kind != BATCH:
             self._arena.cancel()

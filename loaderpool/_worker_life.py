@@ -10,6 +10,7 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import threading
 import traceback
 from typing import NoReturn
 
@@ -35,6 +36,8 @@ def main(handover: Handover) -> None:
     except BaseException as error:
         _die(error, handover, board, pid)
     # The interpreter's own exit comes later or, after a fork, not at all.
+    for stop_executors in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        stop_executors()
     atexit._run_exitfuncs()
     multiprocessing.util._exit_function()  # type: ignore[attr-defined]
     _flush()
@@ -52,8 +55,10 @@ def _set_up(handover: Handover, board: Board) -> None:
     multiprocessing.current_process().daemon = False  # a dataset may start processes
     if handover.start_method != "spawn":
         atexit._clear()  # they are the parent's
-    if executors := sys.modules.get("concurrent.futures.thread"):
-        executors._threads_queues.clear()  # or a worker forked from an executor joins itself at exit
+    # So are these. A worker forked from an executor's thread would join itself at exit.
+    for module, registry in ("thread", "_threads_queues"), ("process", "_threads_wakeups"):
+        if executors := sys.modules.get(f"concurrent.futures.{module}"):
+            getattr(executors, registry).clear()
 
     def unwind(*_: object) -> None:
         if board.stage != Stage.LEAVING:

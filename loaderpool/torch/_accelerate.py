@@ -11,9 +11,10 @@ from typing import Any
 import torch.utils.data
 
 from loaderpool._checks import whole_number
-from loaderpool._plan import Plan, read_epoch
+from loaderpool._plan import Plan
 from loaderpool._protocol import Kind
-from loaderpool.torch._loader import DataLoader, _Iterator
+from loaderpool._samplers import read_epoch
+from loaderpool.torch._loader import DataLoader
 
 _OUR_OPTIONS = ("seed", "max_restarts", "max_skips", "threads_per_worker")
 _TORCH_OPTIONS = (
@@ -44,7 +45,7 @@ class _Adopted(DataLoader[Any]):
     def __len__(self) -> int:
         return max(0, super().__len__() - self._skip)
 
-    def __iter__(self) -> _Iterator:
+    def __iter__(self) -> Any:
         if self._wrapper is not None and (wrapper := self._wrapper()) is not None:
             calendar = self._engine.calendar
             calendar.overlook(read_epoch(self._samplers()))
@@ -83,7 +84,9 @@ def _adopt(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 0) -
 
 
 def _options_of(loader: Any) -> dict[str, Any]:
-    return {name: getattr(loader, name) for name in _OUR_OPTIONS} if isinstance(loader, DataLoader) else {}
+    if not isinstance(loader, DataLoader):
+        return {}
+    return {name: getattr(loader, name) for name in _OUR_OPTIONS if name != "seed" or loader._keyed}
 
 
 def _is_ours(prepared: Any) -> bool:

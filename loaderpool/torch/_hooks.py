@@ -1,6 +1,5 @@
 """All that the core asks of torch. It reaches this module through loaderpool._bridge."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -87,11 +86,11 @@ def enter_worker(like_stock: bool) -> None:
 def set_worker_info(info: WorkerInfo | None, on_read: Callable[[], None] | None) -> None:
     """Hugging Face streams and WebDataset split themselves by torch's answer alone."""
 
-    class Watched(_worker.WorkerInfo):  # type: ignore[misc]
+    class Watched(_worker.WorkerInfo):
         def __getattribute__(self, name: str) -> Any:
             if on_read is not None and name in ("id", "seed"):
                 on_read()
             return super().__getattribute__(name)
 
     kind = _worker.WorkerInfo if on_read is None else Watched
-    _worker._worker_info = info and kind(**{f.name: getattr(info, f.name) for f in dataclasses.fields(info)})
+    _worker._worker_info = None if info is None else kind(**vars(info))

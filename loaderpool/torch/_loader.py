@@ -1,5 +1,6 @@
 """`DataLoader`: torch's class, with our engine in place of its iterators."""
 
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -25,7 +26,7 @@ from loaderpool.torch import _pinner
 
 T_co = TypeVar("T_co", covariant=True)
 
-IterableDataset.register(Feed)  # type: ignore[attr-defined]
+IterableDataset.register(Feed)
 
 _SHUFFLES = {RandomSampler: "shuffled", SequentialSampler: "sequential"}
 
@@ -59,6 +60,10 @@ class _Iterator(Iterator, _BaseDataLoaderIter):  # type: ignore[misc]
             )
         return batch
 
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._restart(loader._plan())
+        self._promised = loader._IterableDataset_len_called
+
     def _shutdown_workers(self) -> None:
         """Private in torch, but many programs call it."""
         self._pool.close()
@@ -68,7 +73,7 @@ def _draw_base_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
+class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
     """torch's DataLoader with four more options. docs/api.md describes them, and docs/from-torch.md what differs."""
 
     __module__ = "loaderpool.torch"
@@ -118,7 +123,9 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):  # type: ignore
             sampler = order = (_KeyedShuffle if shuffle else _KeyedSequence)(dataset, options["seed"] % 2**64, shuffle)  # type: ignore[arg-type]
             shuffle = False
         # Lightning rebuilds a loader from its public attributes, so each option is one.
-        self.seed = options.pop("seed")
+        self._keyed = options.pop("seed") is not None
+        if self._keyed or not hasattr(self, "seed"):  # a subclass may have a `seed` of its own
+            self.seed = None if seed is None else operator.index(seed)
         self.max_restarts: int = options.pop("max_restarts")
         self.max_skips: int = options.pop("max_skips")
         self.threads_per_worker: int = options.pop("threads_per_worker")
@@ -137,11 +144,11 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):  # type: ignore
         self._engine = Engine()
 
     def _plan(self) -> Plan:
-        batches = self.batch_sampler
-        plain = type(batches) is BatchSampler
+        batches = self._index_sampler
+        plain = type(batches) is BatchSampler and self.batch_sampler is not None
         plan = self._make_plan(
             plain_batches=plain,
-            shuffle=_SHUFFLES.get(type(batches.sampler if plain else self._index_sampler), "sampler"),
+            shuffle=_SHUFFLES.get(type(batches.sampler if plain else batches), "sampler"),
             shard=None,
             context=self.multiprocessing_context,
             make_pinner=partial(_pinner.make_pinner, self.pin_memory_device),
@@ -150,13 +157,11 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):  # type: ignore
         plan.draw_base_seed = partial(_draw_base_seed, self.generator)
         return plan
 
-    def __iter__(self) -> _Iterator:
-        iterator: _Iterator = self._iterate(_Iterator)
+    def _get_iterator(self) -> _Iterator:
+        """torch's own `__iter__` calls this, and a persistent iterator's `_reset`. Subclasses wrap it."""
+        iterator = _Iterator(self._engine, self._plan())
         iterator._promised = self._IterableDataset_len_called
         return iterator
-
-    def _get_iterator(self) -> _Iterator:
-        return _Iterator(self._engine, self._plan())
 
     @property
     def _is_accelerate_prepared(self) -> bool:

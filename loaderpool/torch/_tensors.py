@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch._tensor import _rebuild_from_type_v2
 from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3
-from torch.utils.dlpack import to_dlpack
 
 from loaderpool._native.leaves import is_leaf, use_torch
 
@@ -27,7 +26,7 @@ def describe_to_core() -> None:
         if dtype := getattr(torch, name, None):
             dtypes.append((dtype, np.dtype(f"i{dtype.itemsize}"), True))
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    use_torch(torch.Tensor, dtypes, torch.from_numpy, to_dlpack, _empty, exchange)
+    use_torch(torch.Tensor, dtypes, torch.from_numpy, torch._C._to_dlpack, _empty, exchange)
 
 
 def reduce(value: Any) -> Any:
@@ -49,7 +48,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         raise pickle.PicklingError("it is part of an autograd graph, which can't leave its process; detach() it")
     if type(tensor) is torch.Tensor and is_leaf(plain := _plain(tensor)):
         return _with_grad, (plain, tensor.requires_grad)
-    reduced = tensor.__reduce_ex__(4)
+    reduced = tensor.__reduce_ex__(4)  # type: ignore[no-untyped-call]
     if reduced[0] is _rebuild_tensor_v3:  # a dtype without a storage class, whose own recipe works only in torch.load
         storage, *rest = reduced[1]
         return _rebuild_tensor_v3, (_typed_storage(storage, torch.uint8), *rest)

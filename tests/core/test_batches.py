@@ -119,12 +119,16 @@ def test_default_collate(samples, expected, workers):
 
 def test_default_collate_keeps_masks_and_sequence_types():
     assert default_collate([np.ma.masked_equal([1, 2], 2)] * 2).mask.tolist() == [[False, True]] * 2
+    assert default_collate([np.ones(1), np.ma.masked_all(1)]).mask.tolist() == [[False], [True]]
     assert type(default_collate([deque([1]), deque([2])])) is deque
 
 
-@pytest.mark.parametrize("samples", [[None, None], [1, None], [1, "a"], [1, 2**63], [Record("", [])]])
+@pytest.mark.parametrize(
+    "samples",
+    [[None, None], [1, None], [1, "a"], [1, 2**63], [np.uint64(1), np.int64(1)], [(1,), {2: 3}], [Record("", [])]],
+)
 def test_default_collate_refuses_what_it_would_have_to_guess(samples):
-    with pytest.raises((TypeError, OverflowError), match="Can't collate"):
+    with pytest.raises((TypeError, ValueError, OverflowError), match="Can't collate"):
         default_collate(samples)
 
 
@@ -144,7 +148,7 @@ def test_a_batch_that_outgrows_its_slab_after_stacking_is_moved():
 
 @WORKERS
 @pytest.mark.parametrize("size", [4, 20_000])
-@pytest.mark.parametrize("mode", ["dataset", "unbatched", "collate"])
+@pytest.mark.parametrize("mode", ["dataset", "dataset and collate_fn", "unbatched", "collate"])
 def test_reused_buffers_are_safe(workers, size, mode):
     shared = {"x": np.zeros(size)}
 
@@ -154,6 +158,9 @@ def test_reused_buffers_are_safe(workers, size, mode):
 
     loader = {
         "dataset": Loader(Made(12, overwrite), 3, num_workers=workers),
+        "dataset and collate_fn": Loader(
+            Made(12, overwrite), 3, num_workers=workers, collate_fn=lambda b: default_collate(b)
+        ),
         "unbatched": Loader(Made(12, overwrite), None, num_workers=workers),
         "collate": Loader(Made(12), collate_fn=lambda batch: overwrite(batch[0]), num_workers=workers),
     }[mode]
@@ -257,3 +264,12 @@ def test_a_batch_over_four_gibibytes_is_whole():
     with Loader(Made(2, make), 2, num_workers=1) as loader:
         pixels, labels = next(iter(loader))
     assert pixels.nbytes > 2**32 and pixels[:, [0, -1]].tolist() == [[1, 1], [2, 2]] and labels.tolist() == [0, 1]
+
+
+class Both(tuple):
+    def __new__(cls, left, right):
+        return super().__new__(cls, (left, right))
+
+
+def test_without_workers_a_tuple_subclass_keeps_its_class():
+    assert_same(next(iter(Loader([1], collate_fn=lambda _: Both(np.ones(2), 1)))), Both(np.ones(2), 1))

@@ -3,6 +3,7 @@ import mmap
 import multiprocessing
 import os
 import time
+import types
 from functools import partial
 
 import numpy as np
@@ -114,3 +115,35 @@ def test_misuse_is_named():
         Feed(range(3), int)
     with pytest.raises(RuntimeError, match="Every worker would read"):
         list(Loader(Made(1, lambda _: list(Feed(list, int))), num_workers=2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_items_are_safe_from_a_reused_object_and_from_a_transform_that_is_retried(workers):
+    def source():
+        item = {"raw": bytearray(1), "box": types.SimpleNamespace()}
+        for item["raw"][0] in range(8):
+            item["box"].value = item["raw"][0]
+            yield item
+
+    def transform(item):
+        item["box"].value *= 10
+        return None if item["raw"][0] == 2 else item["box"].value + item["raw"][0]
+
+    assert flat(Loader(Feed(source, transform), 4, num_workers=workers, max_skips=1)) == [0, 11, 33, 44, 55, 66, 77]
+
+
+def test_an_abandoned_task_still_reads_whole_items(tmp_path):
+    def source():
+        size = 20_000 + 1000 * (salt := int(np.random.randint(9)))
+        return (np.full(size, salt + i) for i in range(30))
+
+    def transform(item):
+        time.sleep(0.02)
+        if item.min() != item.max() or len(item) % 1000:
+            (tmp_path / "torn").touch()
+        return item[0]
+
+    with Loader(Feed(source, transform), num_workers=2, persistent_workers=True, prefetch_factor=4, seed=0) as loader:
+        for _ in range(8):
+            assert len(list(itertools.islice(loader, 2))) == 2
+    assert not (tmp_path / "torn").exists()

@@ -50,7 +50,7 @@ def test_known_outputs_never_change():
     assert digest(Loader(Made(9, draws), shuffle=True, **options)) == "acd834a4a3860238"
     assert digest(Loader(Made(9, draws), shuffle=True, shard=(1, 2), **options)) == "1fcb06e079ffe48a"
     assert digest(Loader(Made(9, draws), sampler=Shuffled(), **options)) == "0f36b839519b800c"
-    assert digest(Loader(Draws(), **options)) == "bd5ac32f8dffb56b"
+    assert digest(Loader(Draws(), **options)) == "21a41797964c5e29"
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 3, 17, 1023, 1024, 1025, 2048, 2049, 100_003])
@@ -146,7 +146,13 @@ def test_rng_belongs_to_the_sample_whatever_the_batching():
 def test_rng_raises_where_it_could_not_be_repeatable(workers):
     def on_own_thread(_):
         outcome = []
-        thread = threading.Thread(target=lambda: outcome.append(pytest.raises(RuntimeError, rng)))
+
+        def ask():
+            with pytest.raises(RuntimeError):
+                rng()
+            outcome.append("raised")
+
+        thread = threading.Thread(target=ask)
         thread.start(), thread.join()
         return len(outcome)
 

@@ -1,23 +1,26 @@
 """Faults around the loader: signals, exits, forks and limits."""
 
+import collections
 import itertools
 import os
 import random
-import shutil
 import signal
-import sys
+import threading
 import time
 
 import pytest
-from support import METHODS, Made, alive, check_images, descendants, eventually, flat, image, mappings, stuck_in_c
+from support import METHODS, Made, alive, check_images, descendants, eventually, flat, image, stuck_in_c
 
 from loaderpool import Loader, _shutdown
+from loaderpool._native.memory import BUSY
 
 HEAD = """
 import itertools, multiprocessing, os, resource, signal, sys, threading, time
 import pytest
 from loaderpool import Loader, WorkerDiedError
 from support import *
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
 
 def pid_then_stuck(index):
     return os.getpid() if index < 2 else stuck_in_c()
@@ -284,7 +287,6 @@ def test_a_dataset_may_start_processes(run):
             status = subprocess.run(["cat", "/proc/self/status"], capture_output=True, text=True).stdout
             assert "SigBlk:\\t0000000000000000" in status and not int(status.split("SigIgn:")[1].split()[0], 16) & 2
             return index
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         assert flat(Loader(Made(6, busy), 2, num_workers=2, multiprocessing_context="fork")) == list(range(6))
         """)
     )
@@ -313,7 +315,10 @@ def test_hundreds_of_early_breaks_give_no_stale_batch_and_lose_no_slab():
             for loader in train, valid:
                 labels = [check_images(batch) for batch in itertools.islice(loader, rng.randint(1, 4))]
                 assert labels == list(loader.batch_sampler)[: len(labels)]
-        assert len(mappings("loaderpool-slab")) < 40
+        for loader in train, valid:
+            assert sum(map(len, map(check_images, loader))) == len(loader.dataset)
+            states = [slab.state for shelf in loader._engine.store._shelves for slab, _ in shelf.slabs.values()]
+            assert states and BUSY not in states
 
 
 def test_few_descriptors_suffice_for_many_kept_batches(run):
@@ -323,6 +328,9 @@ def test_few_descriptors_suffice_for_many_kept_batches(run):
         loader = Loader(Made(1500, image), num_workers=4)
         for _ in range(2):
             assert [label for batch in list(loader) for label in check_images(batch)] == list(range(1500))
+        import types  # pinning leaves what is inside such an object where it is
+        boxed = Loader(Made(1500, lambda i: types.SimpleNamespace(x=image(i)[0])), None, num_workers=2, pin_memory=True)
+        assert [box.x.max() for box in list(boxed)] == list(range(1500))
         """)
     )
 
@@ -371,3 +379,50 @@ def test_running_out_of_memory_names_the_limit(limit, flag, run):
         assert "`ulimit {flag}` ({limit})" in full_text(caught.value)
         """)
     )
+
+
+def test_a_datasets_own_pools_survive_handled_signals_and_end_with_the_worker(run):
+    run(
+        program("""
+        from concurrent.futures import ProcessPoolExecutor
+        fork, pools = multiprocessing.get_context("fork"), []
+        def init(worker):
+            pools.extend([fork.Pool(1), ProcessPoolExecutor(1, fork)])
+        def make(index):
+            return pools[1].submit(abs, pools[0].apply(int, (index,))).result()
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        loader = Loader(Made(9, make), num_workers=1, worker_init_fn=init, timeout=20, multiprocessing_context=fork)
+        iterator = iter(loader)
+        next(iterator)
+        os.killpg(0, signal.SIGUSR1)
+        assert flat(iterator) == list(range(1, 9))
+        """)
+    )
+
+
+def test_a_thread_that_outlives_its_processs_target_is_told_why_it_stops(start):
+    errors = (
+        start(
+            program("""
+        def target():
+            threading.Thread(target=list, args=(stuck_workers()[0],)).start()
+        child = multiprocessing.get_context("fork").Process(target=target)
+        child.start(), child.join()
+        """)
+        )
+        .finish(quiet=False)
+        .errors
+    )
+    assert "This iterator was closed" in errors
+
+
+def test_closing_from_another_thread_always_reads_as_closed():
+    rng = random.Random(0)
+    for _ in range(60):
+        loader = Loader(Made(10**9), num_workers=2)
+        iterator = iter(loader)
+        closer = threading.Timer(rng.uniform(0, 0.02), loader.close)
+        closer.start()
+        with pytest.raises(RuntimeError, match="was closed"):
+            collections.deque(iterator, 0)
+        closer.join()

@@ -35,6 +35,7 @@ def test_batches_come_in_order_from_the_workers(method, silent):
         ({"batch_size": 2, "sampler": [4, 4, 0]}, [[4, 4], [0]]),
         ({"batch_size": 2, "sampler": np.array([4, 4, 0])}, [[4, 4], [0]]),
         ({"batch_sampler": [[1], (2, 0), np.array([3, 4])]}, [[1], [2, 0], [3, 4]]),
+        ({"batch_sampler": [{1}, {2: 0}.keys()]}, [[1], [2]]),
         ({"batch_size": 3, "collate_fn": sum}, [3, 7]),
         ({"batch_size": 9}, [[0, 1, 2, 3, 4]]),
         ({"batch_size": 9, "drop_last": True}, []),

@@ -18,7 +18,7 @@ from support import (
     slab_bytes,
 )
 
-from loaderpool import Loader, _pinning
+from loaderpool import Loader, WorkerTimeoutError, _pinning
 from loaderpool._native.leaves import copy_into
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -147,3 +147,13 @@ def test_a_new_validation_iterator_at_every_step_stays_flat(run):
         early, late = (map(max, zip(*half)) for half in (readings[:10], readings[10:]))
         assert all(after <= before + slack for before, after, slack in zip(early, late, (8, 1024, 4096))), readings
     """)
+
+
+@pytest.mark.parametrize("max_restarts", [0, 1])
+def test_a_stuck_stage_times_out(monkeypatch, max_restarts):
+    leave = threading.Event()
+    monkeypatch.setattr(_pinning.LockedPinner, "pin", lambda *_: leave.wait(30))
+    with pytest.raises(WorkerTimeoutError) as caught:
+        list(Loader(Made(3), num_workers=1, pin_memory=True, timeout=0.3, max_restarts=max_restarts))
+    leave.set()
+    assert "thread that pins" in full_text(caught.value)

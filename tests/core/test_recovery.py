@@ -133,3 +133,8 @@ def test_threads_fetch_side_by_side_and_keep_the_order(workers):
     with pytest.raises(ValueError, match="corrupt") as caught:
         list(Loader(Made(32, At(13, fail)), 8, num_workers=workers, threads_per_worker=4))
     assert "while loading sample 13" in full_text(caught.value)
+
+
+def test_a_sample_is_either_skipped_or_delivered(tmp_path):
+    loader = Loader(Made(4, At(0, fail, tmp_path / "once", lambda i: None if i == 2 else i)), 4, max_skips=2)
+    assert flat(loader) == [1, 3] and loader.stats().skipped == (0, 2)

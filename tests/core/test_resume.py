@@ -10,6 +10,8 @@ from support import At, Made, Stream, assert_same, eventually, fail, flat, noisy
 import loaderpool
 from loaderpool import Loader
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 
 def through_json(state):
     return json.loads(json.dumps(state, allow_nan=False))
@@ -97,7 +99,7 @@ def test_nothing_before_the_position_is_loaded():
     resumed = Loader(Made(10**12, lambda i: loaded.append(i) or i), 4, True, seed=1)
     resumed.load_state_dict(state)
     assert next(iter(resumed)).tolist() == next(iterator).tolist() == loaded
-    assert len(json.dumps(state)) < 500
+    assert len(json.dumps(state)) < 1000
 
 
 def test_a_stateful_stream_is_not_read_forward():
@@ -242,3 +244,70 @@ def test_version_1_states_still_load(name):
     loader = STORED[name]()
     loader.load_state_dict(stored["state"])
     assert flat(loader) == stored["rest"]
+
+
+class Wrapper:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return ([index, index] for index in self.sampler)
+
+
+class SelfCounting:
+    def __init__(self):
+        self.epoch = 0
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        yield from range(10 * self.epoch, 10 * self.epoch + 6)
+        self.epoch += 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_wrapped_and_self_counting_samplers_resume(workers):
+    check_every_step(lambda: Loader(Made(0, noisy), batch_sampler=Wrapper(Stateful()), seed=1, num_workers=workers))
+    check_every_step(lambda: Loader(Made(0, noisy), 2, sampler=SelfCounting(), seed=1, num_workers=workers))
+
+
+def test_a_sampler_that_does_not_repeat_itself_gets_a_warning():
+    class InPlace(list):
+        def __iter__(self):
+            random.shuffle(self)
+            return super().__iter__()
+
+    loader, resumed = (Loader(Made(20), 4, sampler=InPlace(range(20)), seed=0) for _ in range(2))
+    list(loader), next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="didn't give the indices"):
+        assert len(list(resumed)) == 4
+
+
+class Seasons(Made):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+def test_set_epoch_reaches_every_copy_of_the_dataset_and_the_state(options):
+    with Loader(Seasons(3), seed=0, **options) as loader, Loader(Seasons(3), seed=0, **options) as resumed:
+        for epoch in range(3):
+            iterator = iter(loader)
+            loader.set_epoch(epoch)
+            assert next(iterator) == epoch
+        resumed.load_state_dict(loader.state_dict())
+        assert flat(resumed) == [2, 2]
+
+
+def test_a_late_set_epoch_takes_nothing_from_a_stateful_sampler():
+    loader = Loader(Made(0), sampler=Stateful(), num_workers=2)
+    iterator = iter(loader)
+    loader.set_epoch(3)
+    assert flat(iterator) == list(range(1, 8))

@@ -14,7 +14,7 @@ def test_stats_describe_the_newest_iterator(options):
     list(loader), list(loader)
     stats = loader.stats()
     assert (stats.batches, stats.samples, stats.restarts, stats.skipped) == (6, 21, 0, ())
-    assert stats.slowest[0][0] == 13 and 0.3 <= stats.slowest[0][1] and len(stats.slowest) == 5
+    assert stats.slowest[0][0] == 13 and stats.slowest[0][1] >= 0.3 and len(stats.slowest) == 5
     assert 0.1 < stats.wait_seconds <= stats.elapsed_seconds == loader.stats().elapsed_seconds
     assert len(stats.worker_busy) == loader.num_workers and all(0 < share <= 1 for share in stats.worker_busy)
     assert (stats.shared_bytes > 0) == (loader.num_workers > 0)

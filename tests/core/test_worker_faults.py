@@ -19,7 +19,7 @@ import pytest
 import support
 from support import METHODS, At, Batched, Made, check_images, fail, flat, full_text, image, kill_self, stuck_in_c
 
-from loaderpool import Loader, WorkerDiedError, WorkerTimeoutError, _faults, _process
+from loaderpool import Feed, Loader, WorkerDiedError, WorkerTimeoutError, _faults, _process
 
 pytestmark = pytest.mark.usefixtures("silent")
 
@@ -192,7 +192,7 @@ def caught_from_worker(error):
 
     iterator = iter(faulty(throw, "fetch"))
     assert flat([next(iterator), next(iterator)]) == [0, 1, 2, 3]
-    with pytest.raises(BaseException) as caught:  # noqa: B017
+    with pytest.raises(BaseException) as caught:
         next(iterator)
     assert flat(iterator) == [6, 7]
     return caught.value
@@ -205,6 +205,7 @@ def caught_from_worker(error):
         (Fields(7), ["code"]),
         (Slotted(7), ["code"]),
         (KeyError("missing"), []),
+        (np.exceptions.AxisError(3, 2), ["axis", "ndim"]),
         (Exception("bare"), []),
         (KeyboardInterrupt(), []),
         (FileNotFoundError(2, "No such file", "a.jpg"), ["errno", "strerror", "filename"]),
@@ -371,3 +372,46 @@ def test_the_main_process_closing_our_descriptors_is_named(run):
         assert flat(Loader(Made(3), num_workers=2)) == [0, 1, 2]
         """
     )
+
+
+@pytest.mark.parametrize("strays_by", [fail, int])
+def test_a_fork_that_strays_into_the_workers_code_touches_nothing(strays_by):
+    def stray():
+        if not (child := os.fork()):
+            return strays_by()
+        os.waitpid(child, 0)
+
+    batches = list(Loader(Made(40, At(3, stray, make=image)), 2, num_workers=1))
+    assert [label for batch in batches for label in check_images(batch)] == list(range(40))
+
+
+def stop():
+    return next(iter([]))
+
+
+class StopsWhenUnpickled(list):
+    def __reduce__(self):
+        return stop, ()
+
+
+class StopsInIter:
+    def __iter__(self):
+        return stop()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataset": [StopsWhenUnpickled()], "batch_size": None, "num_workers": 1},
+        {"dataset": [StopsWhenUnpickled()], "batch_size": None, "num_workers": 1, "pin_memory": True},
+        {"dataset": StopsWhenUnpickled([1]), "num_workers": 1, "multiprocessing_context": "spawn"},
+        {"dataset": StopsInIter()},
+        {"dataset": StopsInIter(), "num_workers": 1},
+        {"dataset": Feed(stop, int)},
+        {"dataset": [1], "sampler": StopsInIter()},
+        {"dataset": [1], "num_workers": 1, "worker_init_fn": lambda _: stop()},
+    ],
+)
+def test_stop_iteration_never_passes_for_the_end(options):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(Loader(**options))

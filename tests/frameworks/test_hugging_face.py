@@ -111,7 +111,8 @@ def test_trainer_runs_every_loader_on_our_engine(run_ranks):
         def train(kind, folder, checkpoint=None):
             arguments = transformers.TrainingArguments(
                 folder, use_cpu=True, num_train_epochs=2, per_device_train_batch_size=4, save_steps=1, report_to=[],
-                disable_tqdm=True, dataloader_num_workers=2, dataloader_persistent_workers=True, dataloader_pin_memory=False,
+                disable_tqdm=True, dataloader_num_workers=2, dataloader_persistent_workers=True,
+                dataloader_pin_memory=False,
             )
             trainer = kind(Model(), arguments, train_dataset=dataset, eval_dataset=dataset)
             trainer.train(checkpoint)

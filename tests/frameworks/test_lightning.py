@@ -27,12 +27,14 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
                 return torch.optim.SGD(self.parameters(), 0.1)
 
         def options(folder=None):
+            every = dict(save_top_k=-1, auto_insert_metric_name=False)
             saving = [
-                ModelCheckpoint(folder, "step{{step}}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False),
-                ModelCheckpoint(folder, "end{{epoch}}", save_top_k=-1, auto_insert_metric_name=False),
+                ModelCheckpoint(folder, "step{{step}}", every_n_train_steps=1, **every),
+                ModelCheckpoint(folder, "end{{epoch}}", **every),
             ]
             return dict(
-                accelerator="cpu", devices={ranks}, strategy="ddp" if {ranks} > 1 else "auto", max_epochs=3, logger=False,
+                accelerator="cpu", devices={ranks}, strategy="ddp" if {ranks} > 1 else "auto", max_epochs=3,
+                logger=False,
                 enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=bool(folder),
                 callbacks=saving if folder else [],
             )
@@ -52,12 +54,14 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
 
         def epochs(seen):
             shares = gather(seen)
-            return [[i for share in shares for i in indices(share[start : start + 3])] for start in range(0, len(seen), 3)]
+            starts = range(0, len(seen), 3)
+            return [[i for share in shares for i in indices(share[start : start + 3])] for start in starts]
 
         for seed in 0, None:
             whole = fit(seed, f"run{{seed}}")
             orders = epochs(whole)
-            assert [sorted(order) for order in orders] == [list(range(len(dataset)))] * 3 and orders[0] != orders[1] != orders[2]
+            assert [sorted(order) for order in orders] == [list(range(len(dataset)))] * 3
+            assert orders[0] != orders[1] != orders[2]
             assert {{row[3] for batch in whole for row in batch}} == {{2}}
             for name, done in ("step1", 1), ("step4", 4), ("step6", 6), ("end0", 3), ("end1", 6):
                 resumed = fit(seed, checkpoint=f"run{{seed}}/{{name}}.ckpt")
@@ -70,7 +74,8 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
 
         trainer = lightning.Trainer(**options())
         extras = dict(seed=3, max_restarts=1, max_skips=1, threads_per_worker=2)
-        predicted = trainer.predict(Model(), DataLoader(Made(11, At(5, fail, make=witness)), 4, num_workers=2, **extras))
+        loader = DataLoader(Made(11, At(5, fail, make=witness)), 4, num_workers=2, **extras)
+        predicted = trainer.predict(Model(), loader)
         assert sorted(sum(gather(indices(predicted)), [])) == [i for i in range(11) if i != 5]
         rebuilt = trainer.predict_dataloaders
         assert type(rebuilt) is DataLoader and {{name: getattr(rebuilt, name) for name in extras}} == extras

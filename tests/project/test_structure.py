@@ -10,9 +10,9 @@ import loaderpool.torch
 
 # Each module may import only from its own layer and those before it.
 LAYERS = [
-    "_native _errors _checks _weak _order _protocol _messages _scheduler _stats _state _calendar _options",
+    "_native _errors _checks _weak _order _protocol _messages _scheduler _stats _state _samplers _calendar _options",
     "_bridge _info _random _tree _plain _stateful _draws _feed",
-    "_codec _collate _remote _reply _threads _fetch _fetch_map _fetch_stream _shared_list",
+    "_codec _collate _collator _remote _reply _threads _fetch _fetch_map _fetch_stream _shared_list",
     "_arena _slabs _handover _process _shutdown _worker _worker_life",
     "_pool _inline _pinning",
     "_plan _sources _sampler_source _progress _faults _epoch",

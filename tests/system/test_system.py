@@ -33,7 +33,8 @@ def test_a_tiny_dev_shm_is_enough(run):
         from support import Made
         assert shutil.disk_usage("/dev/shm").total == 4 << 20
         for collate_fn in None, lambda batch: default_collate(batch):
-            loader = DataLoader(Made(64, lambda i: torch.full((3, 224, 224), i)), 16, num_workers=2, collate_fn=collate_fn)
+            dataset = Made(64, lambda i: torch.full((3, 224, 224), i))
+            loader = DataLoader(dataset, 16, num_workers=2, collate_fn=collate_fn)
             assert torch.cat([batch[:, -1, -1, -1] for batch in loader]).tolist() == list(range(64))
     """
     run(source, launcher=("unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh", sys.executable))

@@ -266,3 +266,37 @@ def test_a_feed_runs_in_both_modes():
     feed = loaderpool.Feed(lambda: range(20), lambda item: (item, torch.rand(())))
     assert flat(items for items, _ in DataLoader(feed, 3, num_workers=2)) == list(range(20))
     assert_same(list(DataLoader(feed, 3, num_workers=2, seed=1)), list(DataLoader(feed, 3, seed=1)))
+
+
+def test_subclasses_keep_their_private_overrides_and_their_own_seed():
+    def results(base):
+        class Custom(base):
+            def __init__(self, *args, **kwargs):
+                self.seed = "mine"
+                super().__init__(*args, **kwargs)
+
+            @property
+            def _index_sampler(self):
+                return [[3, 1], [0]]
+
+            def _get_iterator(self):
+                return (10 * batch for batch in super()._get_iterator())
+
+        loader = Custom(Made(4), num_workers=True)
+        return flat(loader), loader.seed
+
+    assert results(DataLoader) == results(stock.DataLoader) == ([30, 10, 0], "mine")
+
+
+def test_a_wrapper_that_repeats_the_keyed_shuffle_gets_a_new_order_each_time():
+    class Repeat:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    plain, endless = (DataLoader(Made(12), 4, True, seed=0, num_workers=1) for _ in range(2))
+    object.__setattr__(endless, "batch_sampler", Repeat(endless.batch_sampler))
+    assert flat(itertools.islice(endless, 9)) == flat(plain) + flat(plain) + flat(plain)

@@ -19,7 +19,8 @@ def test_mpiexec_ends_silently_with_batches_in_flight(method, run):
         from support import Made, check_images, image
 
         if __name__ == "__main__":
-            loader = Loader(Made(101, image), 4, True, num_workers=2, multiprocessing_context=sys.argv[1], seed=0, shard="auto")
+            options = dict(num_workers=2, multiprocessing_context=sys.argv[1], seed=0, shard="auto")
+            loader = Loader(Made(101, image), 4, True, **options)
             shares = MPI.COMM_WORLD.allgather([check_images(batch) for batch in loader])
             assert len(shares) == 2 and len(shares[0]) == len(shares[1])
             assert sorted(sum(shares[0] + shares[1], [])) == list(range(101))
@@ -66,7 +67,8 @@ def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
             return flat(resumed), flat(iterator)
 
         for seed in None, 0:
-            ours, expected = first_ranks_state(lambda: DataLoader(Made(20), 2, sampler=DistributedSampler(range(20)), seed=seed))
+            sampler = DistributedSampler(range(20))
+            ours, expected = first_ranks_state(lambda: DataLoader(Made(20), 2, sampler=sampler, seed=seed))
             assert ours == expected
         torch.manual_seed(rank)
         with warnings.catch_warnings(record=True) as caught:

@@ -17,6 +17,8 @@ from torchdata.stateful_dataloader import sampler as stateful
 from loaderpool import Loader
 from loaderpool.torch import DataLoader
 
+pytestmark = pytest.mark.filterwarnings("error:The sampler")
+
 SAMPLERS = {
     "shuffle": lambda: {"shuffle": True},
     "sequential": dict,
@@ -27,6 +29,7 @@ SAMPLERS = {
     "distributed": lambda: {"sampler": stock.DistributedSampler(range(20), 2, 1)},
     "own generator": lambda: {"sampler": stock.RandomSampler(range(9), generator=fresh_generator())},
     "torchdata": lambda: {"sampler": stateful.RandomSampler(range(10), generator=fresh_generator())},
+    "torchdata's distributed": lambda: {"sampler": stateful.StatefulDistributedSampler(range(9), 1, 0)},
     "python's random": lambda: {"sampler": Shuffling(range(10))},
 }
 
@@ -155,3 +158,50 @@ def test_a_version_1_stock_state_still_loads():
     loader = DataLoader(Made(20), 4, True)
     loader.load_state_dict(stored["state"])
     assert [flat(loader), flat(loader)] == stored["rest"]
+
+
+def distributed(**options):
+    return DataLoader(Made(8), 2, sampler=stock.DistributedSampler(range(8), 1, 0), **options)
+
+
+def order_of(epoch):
+    sampler = distributed().sampler
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loop_that_sets_the_samplers_epoch_resumes_at_any_boundary(seed, workers):
+    for peek, last, start in itertools.product([False, True], [0, 2], [0, 1]):
+        loader, resumed = (distributed(seed=seed, num_workers=workers) for _ in range(2))
+        peek and next(iter(loader))
+        for epoch in range(last + 1):
+            iterator = iter(loader)
+            loader.sampler.set_epoch(epoch)
+            assert flat(itertools.islice(iterator, 4)) == order_of(epoch)
+        resumed.load_state_dict(loader.state_dict())
+        seen = []
+        for epoch in range(last + start, last + 2):
+            resumed.sampler.set_epoch(epoch)
+            seen += flat(resumed)
+        assert seen == order_of(last + 1)
+
+
+def test_a_stock_stream_that_cannot_redraw_warns():
+    class Counting(stock.IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    loader, resumed = DataLoader(Counting()), DataLoader(Counting())
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="read again"):
+        assert flat(resumed) == [1, 2, 3]
+
+
+def test_a_persistent_loaders_state_follows_its_batch_size():
+    with DataLoader(Made(8), 2, num_workers=1, persistent_workers=True) as loader:
+        list(loader)
+        loader.batch_sampler.batch_size = 4
+        assert len(next(iter(loader))) == loader.state_dict()["batch_size"] == 4

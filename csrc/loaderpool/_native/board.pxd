@@ -11,3 +11,6 @@ cdef extern from "board.h":
 cdef class Board:
     cdef lp_board *fields
     cdef object memory
+    cdef int owner
+    cpdef check_owner(self)
+    cdef int check_wanted(self) except -1

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from loaderpool._native.memory cimport Region
+from loaderpool._native.memory cimport Region, own_pid
 
 from threading import get_native_id
 
@@ -29,7 +29,17 @@ cdef class Board:
         elif shared.size < <Py_ssize_t>sizeof(lp_board):
             raise ValueError("the memory is too small for a board")
         else:
-            self.memory, self.fields = shared, <lp_board *>shared.data
+            self.memory, self.fields, self.owner = shared, <lp_board *>shared.data, own_pid()
+
+    cpdef check_owner(self):
+        if self.owner and self.owner != own_pid():
+            raise SystemExit(1)
+
+    cdef int check_wanted(self) except -1:
+        self.check_owner()
+        if self.fields.stop or self.fields.generation < self.fields.oldest_wanted:
+            raise Abandoned
+        return 0
 
     @property
     def stop(self):
@@ -56,7 +66,7 @@ cdef class Board:
     def start_task(self, int64_t generation, int64_t number):
         self.fields.generation, self.fields.task = generation, number
         self.fields.slots[0].offset = -1
-        check_wanted(self.fields)
+        self.check_wanted()
         self.fields.stage = LP_FETCH
 
     @property
@@ -82,12 +92,6 @@ cdef class Board:
         return sorted(offsets)
 
 
-cdef inline int check_wanted(lp_board *fields) except -1:
-    if fields.stop or fields.generation < fields.oldest_wanted:
-        raise Abandoned
-    return 0
-
-
 cdef class Cursor:
     cdef Board board
     cdef lp_slot *slot
@@ -110,13 +114,14 @@ cdef class Cursor:
         self.slot.offset = offset
 
     cdef inline double enter(self, int64_t offset) except -1:
-        check_wanted(self.board.fields)
+        self.board.check_wanted()
         self.board.fields.stage = LP_FETCH
         self.slot.offset = offset
         return now()
 
     cdef inline int leave(self, double started) except -1:
         cdef double seconds = now() - started
+        self.board.check_owner()
         if seconds > self.slow_from:
             self.slow.append((seconds, self.slot.offset))
         self.slot.offset = -1

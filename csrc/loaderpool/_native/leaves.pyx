@@ -5,6 +5,7 @@ This module never imports torch. It recognises tensors once `use_torch` has desc
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
@@ -239,6 +240,15 @@ cdef void copy_out(char *to, const lp_view *view, bint keep_layout, int64_t batc
 def is_leaf(value):
     cdef lp_view view
     return inspect(value, &view) != NOT_A_LEAF
+
+
+def leaf_bytes(leaf):
+    cdef lp_view view
+    if inspect(leaf, &view) == NOT_A_LEAF:
+        raise TypeError("not a plain array or tensor")
+    cdef bytes data = PyBytes_FromStringAndSize(NULL, lp_view_bytes(&view))
+    copy_out(data, &view, False, 0)
+    return data
 
 
 def copy_to_region(leaf, allocate):

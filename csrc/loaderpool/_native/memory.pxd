@@ -1,3 +1,5 @@
+cdef int own_pid() noexcept
+
 cdef class Region:
     cdef char *data
     cdef readonly Py_ssize_t size

@@ -27,6 +27,10 @@ GONE = LP_SLAB_GONE
 lp_count_forks()
 
 
+cdef int own_pid() noexcept:
+    return lp_pid()
+
+
 def pid():
     return lp_pid()
 

@@ -58,6 +58,14 @@ def trim_heap():
         lp_trim_heap()
 
 
+def hold_interrupt():
+    lp_hold_interrupt()
+
+
+def release_interrupt():
+    lp_release_interrupt()
+
+
 def uninterrupted(action):
     lp_hold_interrupt()
     try:
