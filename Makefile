@@ -13,7 +13,7 @@ test: .venv/.test,frameworks,demo
 lint: .venv/.lint,torch
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/cython-lint csrc/loaderpool/_native/*.pyx csrc/loaderpool/_native/*.pxd
+	PATH=".venv/bin:$$PATH" cython-lint csrc/loaderpool/_native/*.pyx csrc/loaderpool/_native/*.pxd
 	.venv/bin/mypy
 
 bench: .venv/.bench

@@ -1,5 +1,6 @@
 """One epoch under way. It joins a source, the scheduler and a pool; `next` is the path of every batch."""
 
+import errno
 import threading
 import warnings
 from time import perf_counter
@@ -176,7 +177,11 @@ class Epoch:
             if self._source.exhausted and not scheduler.undelivered:
                 raise self._finish()
             self.torn = False
-            ready = self._events.wait(slice_)
+            try:
+                ready = self._events.wait(slice_)
+            except OSError as error:  # ours, or one that a signal handler raised
+                self.torn = error.errno == errno.EBADF
+                raise
             if self._pool.closed:
                 raise self._refusal()
             self.torn = True

@@ -35,10 +35,10 @@ class Scheduler:
             return None
         loads, worker = self._loads, self._turn
         if self._retired:
-            active = [w for w in (*range(worker, len(loads)), *range(worker)) if w not in self._retired]
-            if not active:
-                return None
-            return min(active, key=lambda w: loads[w]) if self._balanced else active[0]
+            active = [w for w in [*range(worker, len(loads)), *range(worker)] if w not in self._retired]
+            if self._balanced:
+                active.sort(key=loads.__getitem__)
+            return active[0] if active else None
         if not self._balanced or not loads[worker]:
             return worker
         least = min(loads)

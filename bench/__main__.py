@@ -1,0 +1,53 @@
+"""Runs loaderpool and its peers on the same work. A whole run rewrites the figures in the docs."""
+
+import argparse
+import json
+from typing import Any
+
+from bench import costs, report, speed
+from bench.isolation import in_fresh_process
+from bench.peers import PEERS
+from bench.workloads import WORKLOADS
+
+# The loop's pause at each step, in seconds: none, and enough to let the prefetched batches pile up.
+MEMORY = {
+    "images": ("images", 0),
+    "images, slow loop": ("images", 0.03),
+    "JPEG": ("jpeg", 0),
+    "JPEG, slow loop": ("jpeg", 0.12),
+}
+
+
+def main() -> None:
+    parts = [*WORKLOADS, "memory", "scaling"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of: {', '.join(parts)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peers", nargs="+", choices=list(PEERS)[1:], help="beside loaderpool and torch")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"unknown parts: {', '.join(unknown)}")
+    peers = arguments.peers and [peer for peer in PEERS if peer in ("loaderpool", "torch", *arguments.peers)]
+    results: dict[str, Any] = {"speed": {}}
+    for part in arguments.parts or parts:
+        if part == "memory":
+            results[part] = {
+                label: [in_fresh_process(costs.peak_memory, name, peer, pause) for peer in ("loaderpool", "torch")]
+                for label, (name, pause) in MEMORY.items()
+            }
+            print(report.memory_table(results[part]), flush=True)
+        elif part == "scaling":
+            results[part] = in_fresh_process(costs.scaling, "tokens", 3)
+            print(report.scaling_table(results[part]), flush=True)
+        else:
+            results["speed"][part] = result = in_fresh_process(speed.measure, part, arguments.rounds, peers)
+            row = ", ".join(f"{peer} {report.duration(timing['seconds'])}" for peer, timing in result.items())
+            print(f"{part}: {report.times(report.ratio(part, result))} ({row})", flush=True)
+    (report.ROOT / "build").mkdir(exist_ok=True)
+    (report.ROOT / "build/bench.json").write_text(json.dumps(results, indent=1))
+    if not arguments.parts and not peers:
+        report.write(results)
+
+
+if __name__ == "__main__":
+    main()

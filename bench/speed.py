@@ -1,0 +1,78 @@
+"""Times one workload on every peer, turn about, after checking that they all deliver the same data."""
+
+import itertools
+import statistics
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.peers import PEERS, Epoch
+from bench.workloads import WORKLOADS, Workload
+
+# Once a peer other than ours and torch has had this long, it is timed no more than twice.
+SLOW_SECONDS = 8
+
+
+def _leaves(batch: Any) -> Iterator[np.ndarray]:
+    if isinstance(batch, Mapping):
+        batch = [batch[name] for name in sorted(batch)]
+    if isinstance(batch, list | tuple):
+        for part in batch:
+            yield from _leaves(part)
+    else:
+        yield np.asarray(batch)
+
+
+def _fingerprint(batch: Any, work: Workload) -> list[Any]:
+    return [
+        (leaf.shape, leaf.dtype, None if work.random and leaf.ndim > 1 else zlib.crc32(np.ascontiguousarray(leaf)))
+        for leaf in _leaves(batch)
+    ]
+
+
+def time_epoch(epoch: Epoch, work: Workload) -> tuple[float, float]:
+    """Seconds a batch: on the clock, and of the training process's own CPU."""
+    started, cpu = time.perf_counter(), time.process_time()
+    if work.first_only:
+        next(iter(epoch()))
+    else:
+        for _ in epoch():
+            pass
+    count = 1 if work.first_only else work.batches
+    return (time.perf_counter() - started) / count, (time.process_time() - cpu) / count
+
+
+def measure(name: str, rounds: int, only: list[str] | None) -> dict[str, dict[str, Any]]:
+    work = WORKLOADS[name]
+    peers = only or (["loaderpool", "torch"] if name.endswith("-keyed") else list(PEERS))
+    peers = [peer for peer in peers if not (peer == "limit" and work.first_only)]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        epochs, expected, times = {}, None, {peer: [] for peer in peers}
+        for peer in peers:
+            epochs[peer] = PEERS[peer](work, folder, stack)
+            batches = itertools.islice(epochs[peer](), 1 if work.first_only else None)
+            seen = [peer == "limit" or _fingerprint(batch, work) for batch in batches]  # also the warm-up
+            del batches
+            expected = expected or seen
+            if peer != "limit" and (seen != expected or len(seen) not in (1, work.batches)):
+                raise SystemExit(f"{peer} delivered other data than {peers[0]} on {name}")
+        for _ in range(rounds * (3 if work.first_only else 1)):
+            for peer, epoch in epochs.items():
+                spent = sum(wall for wall, _ in times[peer]) * (1 if work.first_only else work.batches)
+                if len(times[peer]) < 2 or peer in ("loaderpool", "torch") or spent < SLOW_SECONDS:
+                    times[peer].append(time_epoch(epoch, work))
+    return {
+        peer: {
+            "seconds": statistics.median(wall for wall, _ in pairs),
+            "cpu": statistics.median(cpu for _, cpu in pairs),
+            "all": [wall for wall, _ in pairs],
+        }
+        for peer, pairs in times.items()
+    }
