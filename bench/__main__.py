@@ -37,7 +37,7 @@ def main() -> None:
             }
             print(report.memory_table(results[part]), flush=True)
         elif part == "scaling":
-            results[part] = in_fresh_process(costs.scaling, "tokens", 3)
+            results[part] = in_fresh_process(costs.scaling, "tokens", 2)
             print(report.scaling_table(results[part]), flush=True)
         else:
             results["speed"][part] = result = in_fresh_process(speed.measure, part, arguments.rounds, peers)

@@ -25,9 +25,8 @@ def _run_epochs(name: str, peer: str, step_seconds: float, ready: Any) -> None:
     with ExitStack() as stack:
         epoch = PEERS[peer](WORKLOADS[name], Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
         ready.set()
-        for _ in range(2):
-            for _ in epoch():
-                time.sleep(step_seconds)
+        for _ in epoch():
+            time.sleep(step_seconds)
 
 
 def peak_memory(name: str, peer: str, step_seconds: float) -> float:
@@ -49,7 +48,7 @@ def peak_memory(name: str, peer: str, step_seconds: float) -> float:
 
 def scaling(name: str, rounds: int) -> dict[str, dict[str, tuple[float, float]]]:
     """Seconds a batch, on the clock and in the training process, for ours and torch."""
-    base = replace(WORKLOADS[name], batches=400)
+    base = replace(WORKLOADS[name], batches=256)
     variants = {f"{count} workers": replace(base, workers=count) for count in (2, 8, 64)}
     variants["10x batch size"] = replace(base, batch_size=10 * base.batch_size)
     variants["10x dataset"] = replace(base, batches=10 * base.batches)

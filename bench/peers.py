@@ -62,13 +62,23 @@ def grain(work: Workload, folder: Path, stack: ExitStack) -> Epoch:
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
-    samples = grain.MapDataset.source(work.make(folder, tensors=False))
-    if work.persistent:
-        samples = samples.repeat()
-    # No threads for data in memory. Each thread reads whole batches, so that they hold the same samples as ours.
-    threads = _threads(work) if _threads(work) > 1 else 0
-    reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
-    batches = samples.batch(work.batch_size, batch_fn=work.collate_fn).to_iter_dataset(reading)
+    source = work.make(folder, tensors=False)
+    threads = _threads(work) if _threads(work) > 1 else 0  # it advises none for data in memory
+
+    def sample(place: int) -> Any:
+        """Its workers take samples in turn, so this order gives each batch the same samples as ours."""
+        turn, worker = divmod(place, work.workers)
+        number, offset = divmod(turn, work.batch_size)
+        return source[(number * work.workers + worker) * work.batch_size + offset]
+
+    reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+    epochs = None if work.persistent else 1
+    if threads:
+        samples = grain.MapDataset.range(len(source)).map(sample).repeat(epochs)
+        batches = samples.to_iter_dataset(reading).batch(work.batch_size)
+    else:
+        samples = grain.MapDataset.source(source).repeat(epochs)
+        batches = samples.batch(work.batch_size, batch_fn=work.collate_fn).to_iter_dataset(reading)
     options = grain.MultiprocessingOptions(num_workers=work.workers, per_worker_buffer_size=2)
     dataset = batches.mp_prefetch(options, worker_init_fn=_one_torch_thread if work.random else None)
 

@@ -16,7 +16,7 @@ from bench.peers import PEERS, Epoch
 from bench.workloads import WORKLOADS, Workload
 
 # Once a peer other than ours and torch has had this long, it is timed no more than twice.
-SLOW_SECONDS = 8
+SLOW_SECONDS = 4
 
 
 def _leaves(batch: Any) -> Iterator[np.ndarray]:

@@ -55,6 +55,8 @@ class Epoch:
         # Each batch costs at least this much of the budget, which bounds their number and their descriptors.
         self._least_cost = budget // _MOST_GATHERED
         self._least_slab_cost = budget // descriptor_allowance(_MOST_GATHERED_SLABS)
+        # Only strict turns over a map-style dataset make room for a task at no other time than a delivery.
+        self._refills_early = any_worker or not plan.in_order or job.kind is not Kind.MAP
         self._begins = progress.begins()
         self._supervisor = (
             Supervisor(pool, plan, self._scheduler, self._begins, record) if isinstance(pool, ProcessPool) else None
@@ -172,8 +174,9 @@ class Epoch:
         if supervisor is not None:
             supervisor.reset_clock()
         while True:
-            scheduler.stretch()
-            self._fill()
+            if self._refills_early:
+                scheduler.stretch()
+                self._fill()
             if self._source.exhausted and not scheduler.undelivered:
                 raise self._finish()
             self.torn = False

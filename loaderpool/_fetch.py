@@ -17,7 +17,7 @@ from loaderpool._protocol import Begin, Job, Notes, Stage
 from loaderpool._stats import SLOWEST_KEPT
 
 Reserve = Callable[[int], Region | None] | None
-COLLATE = int(Stage.COLLATE)  # a plain int, for the hot path
+FETCH, COLLATE = int(Stage.FETCH), int(Stage.COLLATE)  # plain ints, for the hot path
 
 
 class Fetcher:

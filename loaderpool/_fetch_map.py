@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from loaderpool import _random, _tree
-from loaderpool._fetch import COLLATE, Fetcher
+from loaderpool._fetch import COLLATE, FETCH, Fetcher
 from loaderpool._native.board import Cursor
 from loaderpool._native.process import add_signal_stack
-from loaderpool._protocol import Begin, Kind, Stage
+from loaderpool._protocol import Begin, Kind
 from loaderpool._threads import FetchThreads
 
 
@@ -78,7 +78,7 @@ class MapFetcher(Fetcher):
         """Returns None, with no samples, if all were left out."""
         self._reseed()
         self._cursor.offset = -1
-        self._board.stage = Stage.FETCH
+        self._board.stage = FETCH
         assert self._indices is not None
         indices = self._indices
         if not omit and not self._may_skip and self._getitems is None and self._job.threads == 1 and listed:
@@ -126,7 +126,7 @@ class MapFetcher(Fetcher):
             if error is None:
                 yield offset, sample
             else:
-                self._board.stage = Stage.FETCH
+                self._board.stage = FETCH
                 self._skip_or_raise(offset, error)
 
     def _prepare_thread(self, cursor: Cursor) -> None:
@@ -159,7 +159,7 @@ class MapFetcher(Fetcher):
             if offset in omit:
                 continue
             try:
-                self._board.stage, self._cursor.offset = Stage.FETCH, offset
+                self._board.stage, self._cursor.offset = FETCH, offset
                 samples = self._getitems([key]) if self._getitems else [self._dataset[key]]
                 self._board.stage = COLLATE
                 self._job.collate_fn(samples if self._job.batched else samples[0])
