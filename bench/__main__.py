@@ -1,4 +1,4 @@
-"""Runs loaderpool and its peers on the same work. A whole run rewrites the figures in the docs."""
+"""Runs loaderpool and its peers on the same work. Once every part has a result, rewrites the docs' figures."""
 
 import argparse
 import json
@@ -28,7 +28,9 @@ def main() -> None:
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"unknown parts: {', '.join(unknown)}")
     peers = arguments.peers and [peer for peer in PEERS if peer in ("loaderpool", "torch", *arguments.peers)]
-    results: dict[str, Any] = {"speed": {}}
+    saved = report.ROOT / "build/bench.json"
+    saved.parent.mkdir(exist_ok=True)
+    results: dict[str, Any] = json.loads(saved.read_text()) if arguments.parts and saved.exists() else {"speed": {}}
     for part in arguments.parts or parts:
         if part == "memory":
             results[part] = {
@@ -43,9 +45,9 @@ def main() -> None:
             results["speed"][part] = result = in_fresh_process(speed.measure, part, arguments.rounds, peers)
             row = ", ".join(f"{peer} {report.duration(timing['seconds'])}" for peer, timing in result.items())
             print(f"{part}: {report.times(report.ratio(part, result))} ({row})", flush=True)
-    (report.ROOT / "build").mkdir(exist_ok=True)
-    (report.ROOT / "build/bench.json").write_text(json.dumps(results, indent=1))
-    if not arguments.parts and not peers:
+        if not peers:
+            saved.write_text(json.dumps(results, indent=1))
+    if not peers and {*results, *results["speed"]} >= set(parts):
         report.write(results)
 
 

@@ -35,7 +35,7 @@ def main() -> None:
         raise SystemExit("The loaders delivered different data.")
     ours, theirs = (statistics.median(seconds for seconds, _ in results) for results in zip(*turns))
     print(
-        f"{torch.cuda.get_device_name()}: {times(theirs / ours)} (loaderpool {duration(ours)}, torch {duration(theirs)})"
+        torch.cuda.get_device_name(), times(theirs / ours), f"(loaderpool {duration(ours)}, torch {duration(theirs)})"
     )
 
 

@@ -16,6 +16,21 @@ from bench.workloads import InMemory, Workload
 Epoch = Callable[[], Iterable[Any]]
 
 
+class Endless:
+    """Epochs cut from one iterator, which goes on prefetching between them."""
+
+    def __init__(self, iterator: Iterator[Any], work: Workload) -> None:
+        self._iterator, self._work = iterator, work
+
+    def run_up(self) -> None:
+        """Takes the batches that were made while others were being timed."""
+        for _ in itertools.islice(self._iterator, 10 * self._work.workers):
+            pass
+
+    def __call__(self) -> Iterator[Any]:
+        return itertools.islice(self._iterator, self._work.batches)
+
+
 def _options(work: Workload) -> dict[str, Any]:
     return {"collate_fn": work.collate_fn, "num_workers": work.workers, "persistent_workers": work.persistent}
 
@@ -93,7 +108,7 @@ def grain(work: Workload, folder: Path, stack: ExitStack) -> Epoch:
         return fresh
     iterator = iter(dataset)
     stack.callback(iterator.close)
-    return lambda: itertools.islice(iterator, work.batches)
+    return Endless(iterator, work)
 
 
 def _collate_numpy(samples: list[Any]) -> Any:

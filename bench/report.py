@@ -108,7 +108,7 @@ def _fill(page: Path, sections: dict[str, str]) -> None:
 
 
 def write(results: dict[str, Any]) -> None:
-    speeds = results["speed"]
+    speeds = {name: results["speed"][name] for name in WORKLOADS}
     sections = {
         "machine": machine(),
         "speed": speed_table(speeds),

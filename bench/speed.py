@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import sys
 import tempfile
 import time
 import zlib
@@ -12,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from bench.peers import PEERS, Epoch
+from bench.peers import PEERS, Endless, Epoch
 from bench.workloads import WORKLOADS, Workload
 
-# Once a peer other than ours and torch has had this long, it is timed no more than twice.
-SLOW_SECONDS = 4
+# Once a peer other than ours and torch has had this long, it is not timed again.
+SLOW_SECONDS = 2
 
 
 def _leaves(batch: Any) -> Iterator[np.ndarray]:
@@ -36,8 +37,26 @@ def _fingerprint(batch: Any, work: Workload) -> list[Any]:
     ]
 
 
+def _busy_ticks() -> int:
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return user + nice + system
+
+
+def _settle() -> None:
+    """Waits until the peer before has stopped working ahead, or it would take the cores from the next."""
+    for _ in range(100):
+        before = _busy_ticks()
+        time.sleep(0.1)
+        if _busy_ticks() - before <= 2:
+            return
+    print("warning: the machine is not idle", file=sys.stderr)
+
+
 def time_epoch(epoch: Epoch, work: Workload) -> tuple[float, float]:
     """Seconds a batch: on the clock, and of the training process's own CPU."""
+    _settle()
+    if isinstance(epoch, Endless):
+        epoch.run_up()
     started, cpu = time.perf_counter(), time.process_time()
     if work.first_only:
         next(iter(epoch()))
@@ -66,7 +85,7 @@ def measure(name: str, rounds: int, only: list[str] | None) -> dict[str, dict[st
         for _ in range(rounds * (3 if work.first_only else 1)):
             for peer, epoch in epochs.items():
                 spent = sum(wall for wall, _ in times[peer]) * (1 if work.first_only else work.batches)
-                if len(times[peer]) < 2 or peer in ("loaderpool", "torch") or spent < SLOW_SECONDS:
+                if peer in ("loaderpool", "torch") or spent < SLOW_SECONDS:
                     times[peer].append(time_epoch(epoch, work))
     return {
         peer: {

@@ -7,7 +7,10 @@
 
 #define LP_DEVICE_CPU 1
 #define LP_DEVICE_PINNED 3
+#define LP_TYPE_INT 0
+#define LP_TYPE_UINT 1
 #define LP_TYPE_COMPLEX 5
+#define LP_TYPE_BOOL 6
 
 typedef struct {
     char *data;

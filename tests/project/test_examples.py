@@ -36,7 +36,7 @@ def test_the_code_in_the_docs_runs(page, run):
 def test_links_in_the_docs_lead_somewhere():
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / target if target else page).read_text()
+            text = (page.parent / target if target else page).read_text(errors="replace")
             anchors = [
                 re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
             ]

@@ -53,9 +53,17 @@ def test_dense_layouts_are_kept_and_other_views_compacted(side):
     base = torch.randn(2, 3, side, side)
     dense = [base.contiguous(memory_format=torch.channels_last), base.permute(3, 1, 0, 2), base[1], base[0, 0, 0, 0]]
     views = [base[..., ::2], base[:1].expand(4, -1, -1, -1), torch.randn(100_000)[5:7], torch.tensor(1).bfloat16()]
-    lazy = [torch.tensor([1j]).conj(), torch.tensor([1j]).conj().imag, torch._efficientzerotensor(3)]
+    lazy = [
+        torch.tensor([1j]).conj(),
+        torch.tensor([1j]).conj().imag,
+        torch.tensor([1j, 2j]).conj().imag,
+        torch._efficientzerotensor(3),
+    ]
     received = send([dense, views, lazy])
-    assert_same(received, [dense, views, [torch.tensor([-1j]), torch.tensor([-1.0]), torch.zeros(3)]])
+    assert_same(
+        received,
+        [dense, views, [torch.tensor([-1j]), torch.tensor([-1.0]), torch.tensor([-1.0, -2.0]), torch.zeros(3)]],
+    )
     assert [tensor.stride() for tensor in received[0]] == [tensor.stride() for tensor in dense]
     for tensor in *received[0], *received[1]:
         assert tensor.untyped_storage().nbytes() == tensor.nbytes

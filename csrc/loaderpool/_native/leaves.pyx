@@ -24,11 +24,11 @@ cdef extern from "numpy/arrayobject.h":
     void *PyDataType_METADATA(cnp.dtype dtype)
 
 cdef extern from "tensor_abi.h":
-    enum: LP_DEVICE_CPU, LP_DEVICE_PINNED, LP_TYPE_COMPLEX
+    enum: LP_DEVICE_CPU, LP_DEVICE_PINNED, LP_TYPE_INT, LP_TYPE_UINT, LP_TYPE_COMPLEX, LP_TYPE_BOOL
     ctypedef struct lp_tensor:
         char *data
         int32_t device_type, ndim
-        uint8_t type_code
+        uint8_t type_code, type_bits
         int64_t *shape
         int64_t *strides
         uint64_t byte_offset
@@ -49,8 +49,7 @@ cdef object from_numpy, to_capsule, empty_tensor, is_neg
 cdef lp_tensor_exchange *exchange = NULL
 cdef list tensor_dtypes = []  # (torch's dtype, the NumPy dtype that carries its bytes, whether they differ)
 cdef dict tensor_codes = {}
-cdef object last_dtype = None
-cdef int last_code = NOT_A_LEAF
+cdef int[8][17] code_of_export  # by DLPack's type code and bytes; 0 until first seen
 cdef int[NUMBER_TYPES] tensor_code_of_number  # 0 where torch has no such dtype
 cdef int64_t[256] tensor_itemsizes
 
@@ -128,19 +127,30 @@ cdef int inspect_array(object value, lp_view *view) except -2:
     return NOT_A_LEAF
 
 
-cdef inline int code_of_dtype(object dtype) except -2:
-    global last_dtype, last_code
-    if dtype is not last_dtype:
-        last_dtype, last_code = dtype, tensor_codes.get(dtype, NOT_A_LEAF)
-    return last_code
+cdef inline int code_of(object tensor, const lp_tensor *raw) except -2:
+    # Several of torch's one-byte dtypes are exported alike.
+    if raw.type_code >= 8 or not 8 < raw.type_bits <= 128:
+        return tensor_codes.get(tensor.dtype, NOT_A_LEAF)
+    cdef int *known = &code_of_export[raw.type_code][raw.type_bits // 8]
+    if not known[0]:
+        known[0] = tensor_codes.get(tensor.dtype, NOT_A_LEAF)
+    return known[0]
+
+
+cdef bint is_more_than_its_bytes(object tensor, const lp_tensor *raw, const lp_view *view) except -1:
+    """Each question costs as much as copying a small sample, so we ask only those that can be true."""
+    if raw.type_code in (LP_TYPE_INT, LP_TYPE_UINT, LP_TYPE_BOOL):
+        return False
+    if tensor.requires_grad or (raw.type_code == LP_TYPE_COMPLEX and tensor.is_conj()):
+        return True
+    # A negative view is the imaginary part of a conjugate, so it has gaps unless it is a single number.
+    return (lp_view_bytes(view) == view.itemsize or not lp_view_is_dense(view)) and is_neg(tensor)
 
 
 cdef int inspect_tensor(object tensor, lp_view *view) except -2:
     # Calling .numpy() instead would make the user's storage unresizable.
     cdef lp_tensor raw
-    cdef int axis, code = code_of_dtype(tensor.dtype)
-    if code == NOT_A_LEAF or tensor.requires_grad or is_neg(tensor):
-        return NOT_A_LEAF
+    cdef int axis
     # Either export fails for sparse, nested and other layouts that have no strides.
     if exchange != NULL:
         if exchange.borrow(<void *>tensor, &raw) != 0:
@@ -154,6 +164,9 @@ cdef int inspect_tensor(object tensor, lp_view *view) except -2:
         raw = (<lp_tensor *>PyCapsule_GetPointer(capsule, "dltensor"))[0]
     if raw.device_type not in (LP_DEVICE_CPU, LP_DEVICE_PINNED) or raw.ndim > LP_MAX_DIMS:
         return NOT_A_LEAF
+    cdef int code = code_of(tensor, &raw)
+    if code == NOT_A_LEAF:
+        return NOT_A_LEAF
     view.ndim, view.itemsize = raw.ndim, tensor_itemsizes[code - FIRST_TENSOR]
     for axis in range(raw.ndim):
         view.shape[axis] = raw.shape[axis]
@@ -161,11 +174,9 @@ cdef int inspect_tensor(object tensor, lp_view *view) except -2:
             view.strides[axis] = raw.strides[axis] * view.itemsize
     if raw.strides == NULL:
         lp_view_set_contiguous(view)
-    if raw.data == NULL:
-        view.data = NULL
-        return code if lp_view_bytes(view) == 0 else NOT_A_LEAF
-    view.data = raw.data + raw.byte_offset
-    if lp_view_bytes(view) < 0 or (raw.type_code == LP_TYPE_COMPLEX and tensor.is_conj()):
+    view.data = NULL if raw.data == NULL else raw.data + raw.byte_offset
+    cdef int64_t size = lp_view_bytes(view)
+    if size < 0 or (size and view.data == NULL) or is_more_than_its_bytes(tensor, &raw, view):
         return NOT_A_LEAF
     return code
 
