@@ -100,8 +100,8 @@ class Epoch:
             reply: Reply = task.reply
             task.reply = None
             error = None if reply.kind == BATCH else reply.take()
-            if reply.notes is not None or task.omit:
-                error = error or self._read_notes(task, reply)
+            if error is None and (reply.notes is not None or task.omit):
+                error = self._read_notes(task, reply)
             if error is None:
                 try:
                     batch = reply.take(self._store.may_lend())
