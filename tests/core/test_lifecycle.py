@@ -400,20 +400,17 @@ def test_a_datasets_own_pools_survive_handled_signals_and_end_with_the_worker(ru
     )
 
 
-def test_a_thread_that_outlives_its_processs_target_is_told_why_it_stops(start):
-    errors = (
-        start(
-            program("""
+def test_a_thread_that_outlives_its_processs_target_is_not_cut_short_silently(start):
+    source = program("""
         def target():
-            threading.Thread(target=list, args=(stuck_workers()[0],)).start()
+            iterator = iter(Loader(Made(30, lambda _: time.sleep(0.02) or 1), num_workers=1))
+            threading.Thread(target=lambda: print(len(list(iterator)))).start()
         child = multiprocessing.get_context("fork").Process(target=target)
         child.start(), child.join()
-        """)
-        )
-        .finish(quiet=False)
-        .errors
-    )
-    assert "This iterator was closed" in errors
+    """)
+    script = start(source).finish(quiet=False)
+    # Newer Pythons wait for the thread before they run the exit hook that ends the workers.
+    assert script.output == "30\n" or "This iterator was closed" in script.errors
 
 
 def test_closing_from_another_thread_always_reads_as_closed():
