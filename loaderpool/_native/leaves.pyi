@@ -1,11 +1,15 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 import numpy as np
 
 from loaderpool._native.memory import Region
 
 _T = TypeVar("_T")
+
+@final
+class Sketch:
+    """Stands for a leaf that is only going to be sent."""
 
 def use_torch(
     tensor: type,

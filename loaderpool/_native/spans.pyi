@@ -1,9 +1,14 @@
-from typing import Any
+from typing import Any, final
 
 from loaderpool._native.memory import Region
 
 class SpanError(ValueError): ...
 
+@final
+class Span:
+    """One leaf on its way into a message."""
+
+@final
 class Writer:
     structure: bytes
     def name(self, value: object) -> object:
@@ -13,6 +18,7 @@ class Writer:
     def write(self, region: Region) -> None: ...
     def to_bytes(self) -> bytes: ...
 
+@final
 class Reader:
     """With `lend`, large leaves are views of a region. All others are copies."""
 

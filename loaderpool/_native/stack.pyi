@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol, type_check_only
+from typing import Any, NoReturn, Protocol, final, type_check_only
 
 from loaderpool._native.memory import Region
 
@@ -15,6 +15,11 @@ class _Rules(Protocol):
     def general(self, values: Sequence[Any], path: tuple[Any, ...]) -> Any: ...
     def too_deep(self, path: tuple[Any, ...]) -> NoReturn: ...
 
+@final
+class Node:
+    """One field of the samples."""
+
+@final
 class Stacker:
     """Collates up to `capacity` samples.
 
