@@ -6,7 +6,7 @@ Each is opened and registered without releasing the GIL, so no other thread can 
 from libc.errno cimport errno
 from libc.stdint cimport int64_t, uintptr_t
 from posix.stat cimport fstat, struct_stat
-from posix.unistd cimport close, dup, ftruncate, pipe
+from posix.unistd cimport close as close_fd, dup, ftruncate, pipe
 
 import os
 
@@ -61,7 +61,7 @@ cdef class Descriptor:
             return
         # If other code has closed our number, it may be someone else's file by now.
         if self.intact():
-            close(self.fd)
+            close_fd(self.fd)
         self.fd = -1
         if registry is not None:
             registry.discard(<uintptr_t><void *>self)
