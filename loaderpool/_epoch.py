@@ -9,7 +9,7 @@ from typing import Any
 from loaderpool import _shutdown
 from loaderpool._errors import explain_limit, loud
 from loaderpool._faults import Supervisor, account_skips, indices_of
-from loaderpool._messages import clean_index, explain_closed_descriptor
+from loaderpool._messages import CLOSED, INTERRUPTED, clean_index, explain_closed_descriptor
 from loaderpool._pinning import Pinner, PinStage
 from loaderpool._pool import Pool, ProcessPool
 from loaderpool._progress import Progress
@@ -38,7 +38,7 @@ class Epoch:
         self._store = store
         self._record = record
         job = plan.job
-        workers, keyed = max(job.num_workers, 1), progress.keys is not None
+        workers, keyed = job.makers, progress.keys is not None
         # Without workers a batch is made on demand, or one early if it is pinned and that changes no draw.
         self._on_demand = not job.num_workers
         depth = job.prefetch_factor if job.num_workers else 2 if pinner and keyed and job.kind is Kind.MAP else 1
@@ -256,7 +256,7 @@ class Epoch:
         if self._over is None:
             explain_limit(error)
             explain_closed_descriptor(error)
-            self._over = error if isinstance(error, Exception) else RuntimeError(_INTERRUPTED)
+            self._over = error if isinstance(error, Exception) else RuntimeError(INTERRUPTED)
         self._pool.close(hurry=True)
         self.release()
 
@@ -267,7 +267,4 @@ class Epoch:
             return self._over.with_traceback(None)
         if _shutdown.exiting and threading.current_thread().daemon:
             return SystemExit()  # ends a daemon thread quietly
-        return RuntimeError(_INTERRUPTED if self.torn else "This iterator was closed. Call iter() on the loader again.")
-
-
-_INTERRUPTED = "This iterator was interrupted in the middle of a step. Call iter() on the loader again."
+        return RuntimeError(INTERRUPTED if self.torn else CLOSED)

@@ -67,7 +67,7 @@ class Supervisor:
         self._stuck_for = 0.0
 
     def _is_feeder(self, worker: int) -> bool:
-        return worker == self._plan.job.num_workers
+        return worker == self._plan.job.makers
 
     def _scene(self, worker: int, stack: str) -> tuple[Scene, Task | None, int | None]:
         """Also the task that the worker was on, and the offset of the sample if there is exactly one."""

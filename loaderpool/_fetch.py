@@ -27,7 +27,7 @@ class Fetcher:
         self._job = job
         self._worker = worker
         # A feeder's number depends on num_workers, and its draws mustn't.
-        self._stream = 2**32 if worker == max(job.num_workers, 1) else worker
+        self._stream = 2**32 if worker == job.makers else worker
         self._board = board
         self._reserve = reserve
         self._cursor = Cursor(board, 0)

@@ -119,4 +119,4 @@ class Feeder(StreamFetcher):
 def make_fetcher(job: Job, worker: int, board: Board, reserve: Reserve) -> Fetcher:
     if job.kind is Kind.STREAM:
         return StreamFetcher(job, worker, board, reserve)
-    return (Feeder if worker == max(job.num_workers, 1) else MapFetcher)(job, worker, board, reserve)
+    return (Feeder if worker == job.makers else MapFetcher)(job, worker, board, reserve)

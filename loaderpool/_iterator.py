@@ -9,6 +9,7 @@ from loaderpool._engine import Engine
 from loaderpool._epoch import Epoch
 from loaderpool._errors import explain_limit, loud
 from loaderpool._inline import InlinePool
+from loaderpool._messages import CLOSED
 from loaderpool._native.memory import pid
 from loaderpool._native.process import Guard
 from loaderpool._pinning import Pinner
@@ -122,7 +123,7 @@ class Iterator:
     def _first(self) -> Any:
         calendar = self._engine.calendar
         if self._pool.closed and self._epoch is None:
-            raise RuntimeError("This iterator was closed. Call iter() on the loader again.")
+            raise RuntimeError(CLOSED)
         if self._progress is None or (self._engine.record is self._record and not self._pool.closed):
             calendar.notice(read_epoch(self._plan.chain))
             if self._progress is None or calendar.overridden:

@@ -15,6 +15,9 @@ from loaderpool._protocol import Stage
 # The exit code of a worker that found itself iterating a loader while it imported the main module.
 MISSING_GUARD = 97
 
+CLOSED = "This iterator was closed. Call iter() on the loader again."
+INTERRUPTED = "This iterator was interrupted in the middle of a step. Call iter() on the loader again."
+
 _short = reprlib.Repr()
 _short.maxlist, _short.maxstring, _short.maxother = 12, 300, 100
 

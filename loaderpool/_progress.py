@@ -149,7 +149,7 @@ class Progress:
         if plan.job.kind is Kind.STREAM:
             if state is not None and self.keys is None:
                 _warn_if_redrawn(state, plan)
-            return StreamSource(max(plan.job.num_workers, 1), state)
+            return StreamSource(plan.job.makers, state)
         if plan.job.kind is Kind.FEED:
             return FeedSource(state)
         if state is not None and state.finished:
@@ -160,7 +160,7 @@ class Progress:
 
     def begins(self) -> list[Begin]:
         """One for each worker, and last for any feeder."""
-        marks = [StreamMark()] * max(self.plan.job.num_workers, 1)
+        marks = [StreamMark()] * self.plan.job.makers
         if isinstance(self.source, StreamSource):
             marks = list(self.source.start)
         elif isinstance(self.source, FeedSource):

@@ -56,6 +56,11 @@ class Job:
     threads: int
     for_torch: bool
 
+    @property
+    def makers(self) -> int:
+        """How many make batches: the workers, or else the loop itself. It is also a feeder's number."""
+        return max(self.num_workers, 1)
+
 
 @dataclass(frozen=True)
 class StreamMark:
