@@ -1,52 +1,87 @@
-"""Builds the native core. LOADERPOOL_SANITIZE=1 adds AddressSanitizer and UBSan."""
+"""Builds the native core, on Linux only. LOADERPOOL_SANITIZE=1 adds AddressSanitizer and UBSan."""
 
+import copy
 import os
 import sys
-
-if sys.platform != "linux":
-    sys.exit(f"loaderpool supports only Linux (it needs memfd and SCM_RIGHTS); {sys.platform} is unsupported.")
-
 from glob import glob
 
-import numpy
-from Cython.Build import cythonize
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
+from setuptools.command.build_ext import build_ext
 
 # Each extension, with the C files that it calls.
 MODULES = {
+    "answer": [],
     "board": [],
     "channel": ["fdpass"],
     "descriptor": ["fdpass", "process", "slab"],
+    "flow": [],
+    "indices": [],
+    "inline": [],
     "keys": ["keys"],
     "leaves": ["copy"],
+    "ledger": [],
+    "links": [],
     "locked": ["pinned"],
+    "mailbox": [],
+    "maker": [],
     "memory": ["slab"],
+    "outline": [],
+    "pictures": ["copy", "jpeg", "pixels", "pixels_avx2", "resample", "resample_avx2"],
     "process": ["process", "signals"],
+    "scheduler": [],
     "spans": ["copy"],
     "stack": ["copy"],
+    "tables": ["copy", "gather"],
+    "tasks": [],
+    "unshare": [],
 }
 
-flags = ["-O2", "-g0", "-std=gnu11"]
-sanitizers = []
-if os.environ.get("LOADERPOOL_SANITIZE") == "1":
-    sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    flags += ["-O1", "-g", "-fno-wrapv", "-fno-omit-frame-pointer"]
 
-extensions = [
-    Extension(
-        f"loaderpool._native.{name}",
-        [f"csrc/loaderpool/_native/{name}.pyx", *(f"csrc/{file}.c" for file in c_files)],
-        include_dirs=["csrc", numpy.get_include()],
-        depends=glob("csrc/*.h"),
-        define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=flags + sanitizers,
-        extra_link_args=["-pthread", *sanitizers],
-    )
-    for name, c_files in MODULES.items()
-]
+def extensions() -> list[Extension]:
+    import numpy
+    from Cython.Build import cythonize
 
-setup(
-    ext_modules=cythonize(
-        extensions, include_path=["csrc"], build_dir="build/cython", compiler_directives={"language_level": 3}
+    flags = ["-O2", "-g0", "-std=gnu11", "-ffp-contract=off"]
+    sanitizers = []
+    if os.environ.get("LOADERPOOL_SANITIZE") == "1":
+        sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+        flags += ["-O1", "-g", "-fno-wrapv", "-fno-omit-frame-pointer"]
+    modules = [
+        Extension(
+            f"loaderpool._native.{name}",
+            [f"csrc/loaderpool/_native/{name}.pyx", *(f"csrc/{file}.c" for file in c_files)],
+            include_dirs=["csrc", numpy.get_include()],
+            depends=glob("csrc/*.h"),
+            define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+            extra_compile_args=flags + sanitizers,
+            extra_link_args=["-pthread", "-ldl", *sanitizers],
+        )
+        for name, c_files in MODULES.items()
+    ]
+    return cythonize(
+        modules, include_path=["csrc"], build_dir="build/cython", compiler_directives={"language_level": 3}
     )
-)
+
+
+class ParallelBuild(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or min(len(os.sched_getaffinity(0)), 8)
+
+    def build_extension(self, extension: Extension) -> None:
+        """Extensions share C files, and one would link an object file that another is still writing."""
+        alone = copy.copy(self)
+        alone.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(alone, extension)
+
+
+class ForThisSystemOnly(Distribution):
+    def has_ext_modules(self) -> bool:
+        """A wheel for "any" system would also be installed on Linux, which needs the extensions."""
+        return True
+
+
+if sys.platform == "linux":
+    setup(ext_modules=extensions(), cmdclass={"build_ext": ParallelBuild})
+else:
+    setup(distclass=ForThisSystemOnly)

@@ -4,8 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from bench import costs, report, speed
+from bench import cluster, costs, drop_in, image_peers, report, speed
 from bench.isolation import in_fresh_process
+from bench.jobs import JOBS, OVERHEADS
 from bench.peers import PEERS
 from bench.workloads import WORKLOADS
 
@@ -19,10 +20,10 @@ MEMORY = {
 
 
 def main() -> None:
-    parts = [*WORKLOADS, "memory", "scaling"]
+    parts = [*JOBS, *OVERHEADS, *WORKLOADS, "image-peers", "wait", "memory", "scaling", "cluster"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="part", help=f"any of: {', '.join(parts)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", nargs="+", choices=list(PEERS)[1:], help="beside loaderpool and torch")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
@@ -30,9 +31,18 @@ def main() -> None:
     peers = arguments.peers and [peer for peer in PEERS if peer in ("loaderpool", "torch", *arguments.peers)]
     saved = report.ROOT / "build/bench.json"
     saved.parent.mkdir(exist_ok=True)
-    results: dict[str, Any] = json.loads(saved.read_text()) if arguments.parts and saved.exists() else {"speed": {}}
+    results: dict[str, Any] = json.loads(saved.read_text()) if arguments.parts and saved.exists() else {}
     for part in arguments.parts or parts:
-        if part == "memory":
+        if part in JOBS | OVERHEADS:
+            results[part] = in_fresh_process(drop_in.measure, part, arguments.rounds)
+            print(report.job_table({part: results[part]}), flush=True)
+        elif part == "image-peers":
+            results[part] = in_fresh_process(image_peers.measure, arguments.rounds)
+            print(report.row_of_times(results[part]), flush=True)
+        elif part == "wait":
+            results[part] = in_fresh_process(costs.first_wait, arguments.rounds)
+            print(report.row_of_times(results[part]), flush=True)
+        elif part == "memory":
             results[part] = {
                 label: [in_fresh_process(costs.peak_memory, name, peer, pause) for peer in ("loaderpool", "torch")]
                 for label, (name, pause) in MEMORY.items()
@@ -41,13 +51,16 @@ def main() -> None:
         elif part == "scaling":
             results[part] = in_fresh_process(costs.scaling, "tokens", 2)
             print(report.scaling_table(results[part]), flush=True)
+        elif part == "cluster":
+            results[part] = cluster.measure(arguments.rounds)
+            print(*report.cluster_tables(results[part]).values(), sep="\n\n", flush=True)
         else:
-            results["speed"][part] = result = in_fresh_process(speed.measure, part, arguments.rounds, peers)
+            results[part] = result = in_fresh_process(speed.measure, part, arguments.rounds, peers)
             row = ", ".join(f"{peer} {report.duration(timing['seconds'])}" for peer, timing in result.items())
             print(f"{part}: {report.times(report.ratio(part, result))} ({row})", flush=True)
         if not peers:
             saved.write_text(json.dumps(results, indent=1))
-    if not peers and {*results, *results["speed"]} >= set(parts):
+    if not peers and set(results) >= set(parts):
         report.write(results)
 
 

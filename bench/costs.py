@@ -1,4 +1,4 @@
-"""Peak memory, and how the cost of a batch grows."""
+"""Peak memory, the wait at an epoch's start, and how the cost of a batch grows."""
 
 import multiprocessing
 import statistics
@@ -11,7 +11,7 @@ from typing import Any
 
 from bench.peers import PEERS
 from bench.speed import time_epoch
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, Sleepy
 
 
 def _memory_in_use() -> int:
@@ -44,6 +44,31 @@ def peak_memory(name: str, peer: str, step_seconds: float) -> float:
             raise SystemExit(f"{peer} failed on {name}")
         peaks.append((peak - before) / 1024)
     return statistics.median(peaks)
+
+
+def first_wait(epochs: int) -> dict[str, float]:
+    """Seconds from `iter()` to an epoch's first batch, where a batch takes 32 ms to make and a step 40 ms."""
+    from torch.utils.data import DataLoader as Theirs
+
+    from loaderpool.torch import DataLoader
+
+    dataset, shared = Sleepy([0.001] * 256, True), {"shuffle": True, "num_workers": 2, "persistent_workers": True}
+    loaders = {
+        "torch": Theirs(dataset, 32, **shared),
+        "loaderpool": DataLoader(dataset, 32, seed=0, **shared),
+        "loaderpool, `overlap_epochs=True`": DataLoader(dataset, 32, seed=0, overlap_epochs=True, **shared),
+    }
+
+    def wait(loader: Any) -> float:
+        started, waits = time.perf_counter(), []
+        for _ in loader:
+            waits.append(time.perf_counter() - started)
+            time.sleep(0.04)
+        return waits[0]
+
+    return {
+        label: statistics.median([wait(loader) for _ in range(epochs + 1)][1:]) for label, loader in loaders.items()
+    }
 
 
 def scaling(name: str, rounds: int) -> dict[str, dict[str, tuple[float, float]]]:

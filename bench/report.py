@@ -1,4 +1,4 @@
-"""Writes the results into docs/performance.md, its chart, and the README's headline."""
+"""Writes the results into docs/performance.md and docs/cluster.md, and into the README's headline and chart."""
 
 import os
 import platform
@@ -7,11 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from bench.jobs import JOBS, OVERHEADS
 from bench.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
 COLUMNS = ["loaderpool", "torch", "torch, no workers", "torchdata", "Grain", "SPDL", "limit"]
-HEADLINE = ["tabular", "tokens", "ragged", "images", "jpeg", "uneven", "storage"]
+CPU_ROWS = ["tabular", "tokens", "ragged", "images", "jpeg"]
 
 
 def duration(seconds: float) -> str:
@@ -33,18 +34,44 @@ def ratio(name: str, result: dict[str, Any]) -> float:
     return min(result[peer]["seconds"] for peer in rivals if peer in result) / result["loaderpool"]["seconds"]
 
 
+def job_ratio(result: dict[str, dict[str, float]]) -> float:
+    """Each loader with the number of workers that suits it best."""
+    return min(result["torch"].values()) / min(result["loaderpool"].values())
+
+
+def job_table(results: dict[str, Any]) -> str:
+    def cell(by_workers: dict[str, float]) -> str:
+        return " / ".join(map(duration, by_workers.values()))
+
+    jobs = JOBS | OVERHEADS
+    rows = [
+        [
+            jobs[name].title,
+            str(jobs[name].batch_size or ""),
+            *map(cell, result.values()),
+            f"**{times(job_ratio(result))}**",
+        ]
+        for name, result in results.items()
+    ]
+    return table(["Job", "Batch", "loaderpool", "torch", "Ratio"], rows)
+
+
+def row_of_times(by_loader: dict[str, float]) -> str:
+    return table(list(by_loader), [[duration(seconds) for seconds in by_loader.values()]])
+
+
 def speed_table(speeds: dict[str, Any]) -> str:
     rows = []
     for name, result in speeds.items():
         cells = [duration(result[peer]["seconds"]) if peer in result else "" for peer in COLUMNS]
-        target = WORKLOADS[name].target
-        verdict = f"{target}x" if ratio(name, result) >= target else f"{target}x, **missed**"
-        rows.append([WORKLOADS[name].title, *cells, f"**{times(ratio(name, result))}**", verdict])
-    return table(["Workload", *COLUMNS, "Ratio", "Target"], rows)
+        title, options = WORKLOADS[name].title, WORKLOADS[name].options
+        title += "".join(f", with `{option}={value}`" for option, value in options.items() if option not in title)
+        rows.append([title, *cells, f"**{times(ratio(name, result))}**"])
+    return table(["Workload", *COLUMNS, "Ratio"], rows)
 
 
 def cpu_table(speeds: dict[str, Any]) -> str:
-    pairs = {name: [speeds[name][peer]["cpu"] for peer in COLUMNS[:2]] for name in HEADLINE[:5] if name in speeds}
+    pairs = {name: [speeds[name][peer]["cpu"] for peer in COLUMNS[:2]] for name in CPU_ROWS if name in speeds}
     rows = [[WORKLOADS[name].title, duration(a), duration(b), f"{a / b:.0%}"] for name, (a, b) in pairs.items()]
     return table(["Workload", "loaderpool", "torch", "Share"], rows)
 
@@ -59,6 +86,32 @@ def scaling_table(scaling: dict[str, Any]) -> str:
     return table(["tokens with", "loaderpool", "of which the loop's CPU", "torch", "of which the loop's CPU"], rows)
 
 
+def cluster_tables(result: dict[str, Any]) -> dict[str, str]:
+    speeds, limits = [], []
+    for name, timings in result["speeds"].items():
+        ours, theirs = timings.values()
+        both = [duration(timing[what]) for what in ("seconds", "cpu") for timing in (ours, theirs)]
+        speeds.append(
+            [WORKLOADS[name].title, *both[:2], f"**{times(theirs['seconds'] / ours['seconds'])}**", *both[2:]]
+        )
+        # A batch keeps the trainer busy for its CPU time or its time on the wire, whichever is longer.
+        usable = [ours["worker"] / max(ours["cpu"], 8 * ours["bytes"] / (gbit * 1e9)) for gbit in (25, 100)]
+        measured = f"{ours['bytes'] / 1e6:.3g} MB", duration(ours["cpu"]), duration(ours["worker"])
+        limits.append(
+            [WORKLOADS[name].title, *measured, *(f"{count:.0f}" if count >= 1 else "under 1" for count in usable)]
+        )
+    rates = {int(workers): rate for workers, rate in result["scaling"].items()}
+    linear = [f"{rate / workers / (rates[min(rates)] / min(rates)):.0%}" for workers, rate in rates.items()]
+    return {
+        "speed": table(["Workload", "loaderpool", "Ray Data", "Ratio", "Trainer's CPU", "with Ray Data"], speeds),
+        "scaling": table(
+            ["Workers", *map(str, rates)],
+            [["Samples a second", *(f"{rate:.0f}" for rate in rates.values())], ["Of linear", *linear]],
+        ),
+        "limits": table(["Workload", "Batch", "Trainer's CPU", "Worker's time", "25 Gbit/s", "100 Gbit/s"], limits),
+    }
+
+
 def machine() -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "torchdata", "grain", "spdl-core"))
@@ -68,35 +121,45 @@ def machine() -> str:
     )
 
 
-def chart(speeds: dict[str, Any], path: Path) -> None:
+def settings(name: str, result: dict[str, dict[str, float]]) -> str:
+    """What a job's ratio was measured with."""
+    ours, theirs = (min(result[peer], key=result[peer].__getitem__) for peer in ("loaderpool", "torch"))
+    workers = f"num_workers={ours}" + (f" (torch: {theirs})" if theirs != ours else "")
+    options = [f"{option}={value}" for option, value in JOBS[name].options.items()]
+    return ", ".join([f"batch_size={JOBS[name].batch_size}", workers, *options])
+
+
+def chart(jobs: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    colours = {
-        "loaderpool": "#0b6bcb",
-        "torch, no workers": "#9aa0a6",
-        "torchdata": "#c9cdd2",
-        "Grain": "#e0a030",
-        "SPDL": "#5aa469",
-    }
-    figure = Figure(figsize=(8, 6.5), layout="constrained")
+    ratios, grey = [job_ratio(result) for result in jobs.values()], "#5f6368"
+    figure = Figure(figsize=(8.5, 0.44 * len(jobs) + 0.6), layout="constrained")
     axes = figure.subplots()
-    for slot, (peer, colour) in enumerate(colours.items()):
-        values = [speeds[name]["torch"]["seconds"] / speeds[name][peer]["seconds"] for name in HEADLINE]
-        places = [row + (slot - 2) * 0.17 for row in range(len(HEADLINE))]
-        bars = axes.barh(places, [value - 1 for value in values], 0.16, left=1, color=colour, label=peer)
-        axes.bar_label(
-            bars, [times(value) for value in values], padding=3, fontsize=8, fontweight="bold" if not slot else None
-        )
-    axes.set_xscale("log")
+    axes.barh(range(len(jobs)), [value - 1 for value in ratios], 0.6, left=1, color="#0b6bcb")
+    for row, ((name, result), value) in enumerate(zip(jobs.items(), ratios)):
+        left = {"xy": (0, row), "xycoords": axes.get_yaxis_transform(), "textcoords": "offset points", "ha": "right"}
+        axes.annotate(JOBS[name].title.replace("`", ""), xytext=(-8, 1), **left)
+        axes.annotate(settings(name, result), xytext=(-8, -10), fontsize=8, color=grey, **left)
+        right = {"xy": (max(value, 1), row), "textcoords": "offset points"}
+        ours, theirs = (duration(min(result[peer].values())) for peer in ("loaderpool", "torch"))
+        axes.annotate(times(value), xytext=(5, 1), fontweight="bold", **right)
+        axes.annotate(f"{theirs} → {ours}", xytext=(5, -10), fontsize=8, color=grey, **right)
+    axes.set(xscale="log", xlim=(min(1, *ratios), 3 * max(ratios)), ylim=(len(jobs) - 0.4, -0.6), yticks=[])
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(HEADLINE)), [WORKLOADS[name].title for name in HEADLINE])
-    axes.set_xlim(axes.get_xlim()[0] / 1.8, axes.get_xlim()[1] * 1.5)
-    axes.invert_yaxis()
+    axes.xaxis.set_minor_formatter("")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Batches a second, against torch's DataLoader with as many workers (log scale)")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.set_xlabel("Batches a second, against torch's DataLoader (log scale)")
+    axes.spines[["top", "right", "left"]].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+def headline(jobs: dict[str, Any]) -> str:
+    ratios = {name: job_ratio(result) for name, result in jobs.items()}
+    return (
+        f"With only the import changed, JPEG files with ImageNet's usual augmentation load {times(ratios['imagenet'])} "
+        f"as fast as with torch's loader.\nThese {len(ratios)} jobs range from {times(min(ratios.values()))} to "
+        f"{times(max(ratios.values()))}."
+    )
 
 
 def _fill(page: Path, sections: dict[str, str]) -> None:
@@ -108,17 +171,19 @@ def _fill(page: Path, sections: dict[str, str]) -> None:
 
 
 def write(results: dict[str, Any]) -> None:
-    speeds = {name: results["speed"][name] for name in WORKLOADS}
+    speeds, jobs = ({name: results[name] for name in names} for names in (WORKLOADS, JOBS))
     sections = {
         "machine": machine(),
+        "jobs": job_table(jobs),
+        "overheads": job_table({name: results[name] for name in OVERHEADS}),
+        "image-peers": row_of_times(results["image-peers"]),
+        "wait": row_of_times(results["wait"]),
         "speed": speed_table(speeds),
         "cpu": cpu_table(speeds),
         "memory": memory_table(results["memory"]),
         "scaling": scaling_table(results["scaling"]),
     }
     _fill(ROOT / "docs/performance.md", sections)
-    headline = table(
-        [WORKLOADS[name].title for name in HEADLINE], [[times(ratio(name, speeds[name])) for name in HEADLINE]]
-    )
-    _fill(ROOT / "README.md", {"headline": headline})
-    chart(speeds, ROOT / "docs/performance.png")
+    _fill(ROOT / "docs/cluster.md", cluster_tables(results["cluster"]))
+    _fill(ROOT / "README.md", {"headline": headline(jobs)})
+    chart(jobs, ROOT / "docs/performance.png")

@@ -81,7 +81,8 @@ def one_iterator(loader: Loader, fault: str, rng: random.Random) -> None:
         if count > strike and fault == "drop":
             break
         if count == strike + 1 and fault == "kill":
-            os.kill(rng.choice(children()), signal.SIGKILL)
+            with suppress(ProcessLookupError):  # it may be a finished one, about to be collected
+                os.kill(rng.choice(children()), signal.SIGKILL)
     if fault != "drop" and count != len(expected):
         raise SystemExit(f"short epoch: {count} of {len(expected)} batches")
     for pair in kept:

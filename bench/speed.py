@@ -21,6 +21,7 @@ SLOW_SECONDS = 2
 
 
 def _leaves(batch: Any) -> Iterator[np.ndarray]:
+    batch = batch.to_dict() if hasattr(batch, "to_dict") else batch  # a graph
     if isinstance(batch, Mapping):
         batch = [batch[name] for name in sorted(batch)]
     if isinstance(batch, list | tuple):
@@ -30,9 +31,9 @@ def _leaves(batch: Any) -> Iterator[np.ndarray]:
         yield np.asarray(batch)
 
 
-def _fingerprint(batch: Any, work: Workload) -> list[Any]:
+def fingerprint(batch: Any, random: bool = False) -> list[Any]:
     return [
-        (leaf.shape, leaf.dtype, None if work.random and leaf.ndim > 1 else zlib.crc32(np.ascontiguousarray(leaf)))
+        (leaf.shape, leaf.dtype, None if random and leaf.ndim > 1 else zlib.crc32(np.ascontiguousarray(leaf)))
         for leaf in _leaves(batch)
     ]
 
@@ -42,7 +43,7 @@ def _busy_ticks() -> int:
     return user + nice + system
 
 
-def _settle() -> None:
+def settle() -> None:
     """Waits until the peer before has stopped working ahead, or it would take the cores from the next."""
     for _ in range(100):
         before = _busy_ticks()
@@ -54,7 +55,7 @@ def _settle() -> None:
 
 def time_epoch(epoch: Epoch, work: Workload) -> tuple[float, float]:
     """Seconds a batch: on the clock, and of the training process's own CPU."""
-    _settle()
+    settle()
     if isinstance(epoch, Endless):
         epoch.run_up()
     started, cpu = time.perf_counter(), time.process_time()
@@ -77,7 +78,7 @@ def measure(name: str, rounds: int, only: list[str] | None) -> dict[str, dict[st
         for peer in peers:
             epochs[peer] = PEERS[peer](work, folder, stack)
             batches = itertools.islice(epochs[peer](), 1 if work.first_only else None)
-            seen = [peer == "limit" or _fingerprint(batch, work) for batch in batches]  # also the warm-up
+            seen = [peer == "limit" or fingerprint(batch, work.random) for batch in batches]  # also the warm-up
             del batches
             expected = expected or seen
             if peer != "limit" and (seen != expected or len(seen) not in (1, work.batches)):

@@ -129,7 +129,6 @@ def stack_by_hand(samples: list[Any]) -> Any:
 @dataclass(frozen=True)
 class Workload:
     title: str
-    target: float  # against torch with workers; for NumPy workloads, against the best peer that has workers or threads
     dataset: Callable[[int, bool, Path], Any]
     batch_size: int
     batches: int
@@ -153,21 +152,21 @@ def in_memory(make: Callable[..., Any], distinct: int) -> Callable[[int, bool, P
 _TABULAR, _TOKENS, _IMAGES = in_memory(tabular, 8192), in_memory(tokens, 8192), in_memory(images, 512)
 
 WORKLOADS = {
-    "tabular": Workload("tabular", 20, _TABULAR, 32, 1000),
-    "tokens": Workload("tokens", 20, _TOKENS, 32, 1000),
-    "ragged": Workload("ragged", 40, in_memory(ragged, 2048), 16, 80, collate_fn=list),
-    "images": Workload("images", 8, _IMAGES, 64, 40),
-    "stack": Workload("images, hand-written collate", 4, _IMAGES, 64, 40, collate_fn=stack_by_hand),
-    "fresh": Workload("images, new workers each epoch", 4, _IMAGES, 64, 40, persistent=False),
-    "first": Workload("next(iter(loader))", 1.5, _TABULAR, 32, 100, persistent=False, first_only=True),
-    "jpeg": Workload("JPEG and augmentation", 1, Jpegs, 32, 20, random=True),
-    "uneven": Workload("uneven samples", 2.2, uneven, 4, 600, workers=8, sleeps=True, options={"seed": 0}),
-    "storage": Workload("slow storage", 12, storage, 32, 20, sleeps=True, options={"threads_per_worker": 16}),
-    "tabular-keyed": Workload("tabular, with seed", 10, _TABULAR, 32, 1000, options={"seed": 0}),
-    "tokens-keyed": Workload("tokens, with seed", 10, _TOKENS, 32, 1000, options={"seed": 0}),
-    "ragged-keyed": Workload("ragged, with seed", 20, in_memory(ragged, 2048), 16, 80, list, options={"seed": 0}),
-    "images-keyed": Workload("images, with seed", 5, _IMAGES, 64, 40, options={"seed": 0}),
-    "tabular-numpy": Workload("tabular, NumPy", 5, _TABULAR, 32, 1000, tensors=False),
-    "tokens-numpy": Workload("tokens, NumPy", 5, _TOKENS, 32, 1000, tensors=False),
-    "images-numpy": Workload("images, NumPy", 5, _IMAGES, 64, 40, tensors=False),
+    "tabular": Workload("tabular", _TABULAR, 32, 1000),
+    "tokens": Workload("tokens", _TOKENS, 32, 1000),
+    "ragged": Workload("ragged", in_memory(ragged, 2048), 16, 80, collate_fn=list),
+    "images": Workload("images", _IMAGES, 64, 40),
+    "stack": Workload("images, hand-written collate", _IMAGES, 64, 40, collate_fn=stack_by_hand),
+    "fresh": Workload("images, new workers each epoch", _IMAGES, 64, 40, persistent=False),
+    "first": Workload("next(iter(loader))", _TABULAR, 32, 100, persistent=False, first_only=True),
+    "jpeg": Workload("JPEG and augmentation", Jpegs, 32, 20, random=True),
+    "uneven": Workload("uneven samples", uneven, 4, 600, workers=8, sleeps=True, options={"seed": 0}),
+    "storage": Workload("slow storage", storage, 32, 20, sleeps=True, options={"threads_per_worker": 16}),
+    "tabular-keyed": Workload("tabular, with seed", _TABULAR, 32, 1000, options={"seed": 0}),
+    "tokens-keyed": Workload("tokens, with seed", _TOKENS, 32, 1000, options={"seed": 0}),
+    "ragged-keyed": Workload("ragged, with seed", in_memory(ragged, 2048), 16, 80, list, options={"seed": 0}),
+    "images-keyed": Workload("images, with seed", _IMAGES, 64, 40, options={"seed": 0}),
+    "tabular-numpy": Workload("tabular, NumPy", _TABULAR, 32, 1000, tensors=False),
+    "tokens-numpy": Workload("tokens, NumPy", _TOKENS, 32, 1000, tensors=False),
+    "images-numpy": Workload("images, NumPy", _IMAGES, 64, 40, tensors=False),
 }

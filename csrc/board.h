@@ -7,7 +7,7 @@
 
 #define LP_MAX_THREADS 256
 
-/* The same numbers as Stage in loaderpool/_protocol.py. */
+/* The same numbers as Phase in loaderpool/_common/phases.py. */
 enum { LP_STARTING, LP_INIT, LP_IDLE, LP_FETCH, LP_COLLATE, LP_PICKLE, LP_LEAVING };
 
 typedef struct {
@@ -20,12 +20,15 @@ typedef struct {
     volatile int64_t stop;
     volatile int64_t oldest_wanted; /* tasks of an earlier generation may be abandoned */
     /* Written by the worker. */
-    volatile int64_t stage;
+    volatile int64_t phase;
     volatile int64_t generation;
     volatile int64_t task;
+    volatile int64_t steps;    /* grows with each task, and each batch that a resume reads again */
+    volatile int64_t reporter; /* the thread that writes stacks on request */
     volatile int64_t signal;
     volatile int64_t crashed_thread;
     volatile int64_t lost_socket;
+    volatile int64_t finished; /* nothing is left of it but memory for the kernel to free */
     lp_slot slots[LP_MAX_THREADS + 1]; /* the worker's own thread, then its fetching threads */
 } lp_board;
 

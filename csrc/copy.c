@@ -1,12 +1,11 @@
 #include "copy.h"
 
+#include <stdlib.h>
 #include <string.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
 
-/* A batch this large has left the cache before anyone reads it. */
-#define UNCACHED_BATCH (4 << 20)
 /* A shorter piece doesn't repay the fence. */
 #define UNCACHED_PIECE 2048
 
@@ -52,6 +51,13 @@ bool lp_view_is_dense(const lp_view *view) {
     return true;
 }
 
+bool lp_view_overlaps(const lp_view *view) {
+    int64_t bytes = lp_view_bytes(view), extent = view->itemsize;
+    for (int axis = 0; bytes > 0 && axis < view->ndim; axis++)
+        extent += (view->shape[axis] - 1) * llabs(view->strides[axis]);
+    return extent < bytes;
+}
+
 void lp_view_set_contiguous(lp_view *view) {
     int64_t stride = view->itemsize;
     for (int axis = view->ndim - 1; axis >= 0; axis--) {
@@ -64,7 +70,7 @@ void lp_view_set_contiguous(lp_view *view) {
 void lp_copy_bytes(char *to, const char *from, int64_t bytes, int64_t batch_bytes) {
 #ifdef __SSE2__
     /* memcpy sees one sample at a time, so it would read every destination line before writing it. */
-    if (batch_bytes >= UNCACHED_BATCH && bytes >= UNCACHED_PIECE) {
+    if (batch_bytes >= LP_UNCACHED_BATCH && bytes >= UNCACHED_PIECE) {
         int64_t done = (int64_t)(-(uintptr_t)to & 63);
         memcpy(to, from, (size_t)done);
         for (; done + 64 <= bytes; done += 64) {

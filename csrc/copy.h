@@ -6,6 +6,8 @@
 #include <stdint.h>
 
 #define LP_MAX_DIMS 32 /* the most that NumPy 1.26 can represent */
+/* A batch this large has left the cache before anyone reads it. */
+#define LP_UNCACHED_BATCH (4 << 20)
 
 typedef struct {
     char *data;
@@ -22,6 +24,9 @@ bool lp_view_is_contiguous(const lp_view *view);
 
 /* True if the elements fill lp_view_bytes() bytes from `data` on, in any order of axes. */
 bool lp_view_is_dense(const lp_view *view);
+
+/* Whether the memory from its first byte to its last is smaller than its elements, as after expand(). */
+bool lp_view_overlaps(const lp_view *view);
 
 void lp_view_set_contiguous(lp_view *view);
 

@@ -72,7 +72,7 @@ static void on_crash(int number) {
 }
 
 static void on_stop_request(void) {
-    if (board->stage == LP_LEAVING)
+    if (board->phase == LP_LEAVING)
         return;
     if (unwinding) /* Python never got to run the first request */
         _exit(0);
@@ -138,16 +138,21 @@ static void pass_on_interrupt(void) {
         kill(getpid(), SIGINT);
 }
 
-static void remember(int number) {
-    (void)number;
-    interrupted = 1;
-    pass_on_interrupt(); /* on another thread, this may be running only after the release */
-}
+static void remember(int number);
 
+/* Also needed outside a hold: system() on another thread may save our handler in one, and put it back later. */
 static void restore_interrupt(void) {
     struct sigaction current;
     if (sigaction(SIGINT, NULL, &current) == 0 && current.sa_handler == remember)
         sigaction(SIGINT, &usual_interrupt, NULL);
+}
+
+static void remember(int number) {
+    (void)number;
+    interrupted = 1;
+    if (!holding)
+        restore_interrupt();
+    pass_on_interrupt(); /* on another thread, this may be running only after the release */
 }
 
 static void forget_holds(void) {
@@ -161,12 +166,14 @@ void lp_hold_interrupt(void) {
     static bool watching_forks;
     if (!watching_forks)
         watching_forks = pthread_atfork(NULL, NULL, forget_holds) == 0;
-    if (holds++ > 0 || sigaction(SIGINT, NULL, &usual_interrupt) < 0)
+    struct sigaction current, action = {.sa_handler = remember, .sa_flags = SA_RESTART};
+    if (holds++ > 0 || sigaction(SIGINT, NULL, &current) < 0)
         return;
     holding = 1;
-    struct sigaction action = {.sa_handler = remember, .sa_flags = SA_RESTART};
-    if (usual_interrupt.sa_handler != SIG_DFL && usual_interrupt.sa_handler != SIG_IGN)
+    if (current.sa_handler != SIG_DFL && current.sa_handler != SIG_IGN && current.sa_handler != remember) {
+        usual_interrupt = current;
         sigaction(SIGINT, &action, NULL);
+    }
 }
 
 void lp_release_interrupt(void) {
@@ -176,3 +183,5 @@ void lp_release_interrupt(void) {
     holding = 0;
     pass_on_interrupt();
 }
+
+int lp_interrupt_is_held(void) { return interrupted; }

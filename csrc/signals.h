@@ -21,4 +21,7 @@ int lp_add_signal_stack(void);
 void lp_hold_interrupt(void);
 void lp_release_interrupt(void);
 
+/* Whether a SIGINT is waiting for the release. */
+int lp_interrupt_is_held(void);
+
 #endif

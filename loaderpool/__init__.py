@@ -1,15 +1,10 @@
 """A worker pool for training loops. The torch loader is `loaderpool.torch.DataLoader`."""
 
-from loaderpool._collate import default_collate
-from loaderpool._errors import WorkerDiedError, WorkerTimeoutError
-from loaderpool._feed import Feed
-from loaderpool._info import get_worker_info
-from loaderpool._loader import Loader
-from loaderpool._random import rng
-from loaderpool._shared_list import SharedList
-from loaderpool._stats import Stats
+import sys
 
+__version__ = "0.2.0"
 __all__ = [
+    "Arrays",
     "Feed",
     "Loader",
     "SharedList",
@@ -20,3 +15,16 @@ __all__ = [
     "get_worker_info",
     "rng",
 ]
+
+if sys.platform == "linux":
+    from loaderpool._batch import Arrays, SharedList, default_collate
+    from loaderpool._common import WorkerDiedError, WorkerTimeoutError, get_worker_info, rng
+    from loaderpool._loader import Loader
+    from loaderpool._order import Feed
+    from loaderpool._pipeline import Stats
+else:
+    from loaderpool import _fallback
+
+    globals().update(_fallback.stand_ins(__name__, __all__))
+
+del sys

@@ -1,42 +1,86 @@
 """`Loader`: NumPy batches, with no need for torch."""
 
 import secrets
-import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
-from loaderpool import _bridge, _options
 from loaderpool._base import LoaderBase
-from loaderpool._checks import flag
-from loaderpool._collate import default_collate, unchanged
-from loaderpool._engine import Engine
-from loaderpool._feed import Feed
-from loaderpool._iterator import Iterator
-from loaderpool._order import Batches, KeyedOrder
-from loaderpool._pinning import LockedPinner
-from loaderpool._plan import Plan
-from loaderpool._protocol import Kind
+from loaderpool._batch import default_collate, unchanged
+from loaderpool._common import Options, flag, framework, show
+from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, resolve_shard
+from loaderpool._pipeline import BetweenIterators, Iterator, LockStage, Plan
+from loaderpool._pools import Cluster, check_cluster, check_context
+from loaderpool._report import report_at_exit
 
 _FIXED = frozenset({"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "shard"})
 
 
-def _kind_of(dataset: Any) -> Kind:
-    if isinstance(dataset, Feed):
-        return Kind.FEED
+def _is_indexed(dataset: Any) -> bool:
     # torch's word comes first: a Hugging Face stream has __getitem__, and may have __len__.
-    if (torch := _bridge.hooks()) and torch.is_stream(dataset):
-        return Kind.STREAM
+    if isinstance(dataset, Feed) or framework().is_stream(dataset):
+        return False
     indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
-    if hasattr(dataset, "__iter__") and not (indexed and hasattr(dataset, "__len__")):
-        return Kind.STREAM
+    if hasattr(dataset, "__iter__"):
+        return indexed and hasattr(dataset, "__len__")
     if not indexed:
         raise TypeError(f"dataset should have __getitem__ or __iter__, but a {type(dataset).__name__} has neither")
-    return Kind.MAP
+    return True
+
+
+def _check_together(options: Options, indexed: bool, shuffle: bool, sampler: Any, batch_sampler: Any) -> None:
+    """torch's rules, which DataLoader gets from torch itself."""
+    for name, value in ("shuffle", shuffle or None), ("sampler", sampler), ("batch_sampler", batch_sampler):
+        if value is not None and not indexed:
+            raise ValueError(f"{name} option needs a map-style dataset, with __getitem__ and __len__")
+        if not (value is None or value is True or hasattr(value, "__iter__") or hasattr(value, "__getitem__")):
+            raise TypeError(f"{name} should be iterable, but got {name}={show(value)}")
+    if sampler is not None and shuffle:
+        raise ValueError("sampler option is mutually exclusive with shuffle")
+    if batch_sampler is not None and (options.batch_size != 1 or shuffle or sampler is not None or options.drop_last):
+        raise ValueError("batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, and drop_last")
+    if options.batch_size is None and options.drop_last:
+        raise ValueError("batch_size=None option disables auto-batching and is mutually exclusive with drop_last")
+    for name in "prefetch_factor", "persistent_workers", "multiprocessing_context":
+        if getattr(options, name) and not options.num_workers:
+            raise ValueError(f"{name} option needs num_workers > 0")
 
 
 class Loader(LoaderBase):
-    """Iterates batches of NumPy arrays that worker processes make. docs/api.md describes each option."""
+    """Iterates batches of NumPy arrays that worker processes make. It needs no torch.
+
+        with Loader(dataset, batch_size=32, shuffle=True, num_workers=4, seed=0) as loader:
+            for features, labels in loader:
+                ...
+
+    Args:
+        dataset: An object with `__getitem__` and `__len__`, a stream with `__iter__`, or a `Feed`. Each worker
+            iterates its own copy of a stream, so split it with `get_worker_info()`.
+        batch_size: Samples in a batch. None gives single samples.
+        shuffle: Whether each epoch has a new order.
+        sampler: An iterable of indices, in place of `shuffle`.
+        batch_sampler: An iterable of lists of indices, in place of `batch_size`, `shuffle` and `sampler`.
+        num_workers: Worker processes. With 0, `next()` does the loading. "auto" is this rank's CPUs, less one.
+        collate_fn: Makes a batch from a list of samples, in the worker.
+        pin_memory: Keeps batches from being swapped out. It doesn't speed up copies to a GPU.
+        drop_last: Leaves out a short last batch.
+        timeout: Seconds to wait for a worker's batch before `WorkerTimeoutError`. 0 is no limit.
+        worker_init_fn: Called in each worker with its id, after seeding.
+        multiprocessing_context: "fork", "spawn", "forkserver" or a context. The default is multiprocessing's.
+        prefetch_factor: Batches in the making for each worker, 2 unless given.
+        persistent_workers: Keeps the workers, with their copy of the dataset, between epochs.
+        in_order: False delivers batches as they finish.
+        seed: Decides the order and the random numbers of each epoch, whatever `num_workers` is (a stream needs the
+            same number). Given None, the loader picks one and keeps it as `seed`.
+        max_restarts: Dead or timed-out workers that an epoch may replace. Not for a stream.
+        max_skips: Samples that an epoch may leave out, because they raise, or twice kill a worker. Not for a stream.
+        threads_per_worker: Threads that fetch one batch's samples side by side, for slow storage. Not for a stream.
+        shortcuts: Allows faster ways to the same batches, for well-known datasets such as arrays and `Arrays`.
+        overlap_epochs: Workers begin the next epoch before it is asked for. Needs `persistent_workers`.
+        shard: Gives this rank only its part of each epoch: `(rank, world_size)`, or "auto" under torchrun, MPI or
+            srun. With `shuffle` it needs `seed`.
+        cluster: A `loaderpool.ray.RayCluster`, to run the workers on other machines.
+    """
 
     __module__ = "loaderpool"
 
@@ -47,7 +91,7 @@ class Loader(LoaderBase):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -62,17 +106,23 @@ class Loader(LoaderBase):
         max_restarts: int = 0,
         max_skips: int = 0,
         threads_per_worker: int = 1,
+        shortcuts: bool = True,
+        overlap_epochs: bool = False,
         shard: tuple[int, int] | Literal["auto"] | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
-        kind = _kind_of(dataset)
-        if kind is Kind.STREAM and (torch := _bridge.hooks()):
-            torch.refuse_datapipe(dataset)
-        options = _options.clean(kind, locals())
-        shuffle = flag("shuffle", shuffle)
-        _options.check_order(kind, shuffle, sampler, batch_sampler, options["batch_size"], options["drop_last"])
-        _options.check_workers(options)
-        self._shard = _options.shard(shard)
-        own_order = kind is Kind.MAP and sampler is None and batch_sampler is None
+        options, shuffle = Options.of(locals()), flag("shuffle", shuffle)
+        self._lp_indexed, self._lp_shard = _is_indexed(dataset), resolve_shard(shard)
+        if not self._lp_indexed and framework().is_datapipe(dataset):
+            raise TypeError(
+                "Loader doesn't support a DataPipe: without torch's own sharding, each worker would repeat all its "
+                "items. Use loaderpool.torch.DataLoader, or an ordinary dataset."
+            )
+        check_dataset(dataset, self._lp_indexed, options)
+        self._lp_cluster = check_cluster(cluster, num_workers)
+        check_context(options.multiprocessing_context)
+        _check_together(options, self._lp_indexed, shuffle, sampler, batch_sampler)
+        own_order = self._lp_indexed and sampler is None and batch_sampler is None
         if own_order and not hasattr(dataset, "__len__"):
             raise TypeError(f"dataset needs __len__ unless a sampler is given, and {type(dataset).__name__} has none")
         if shard is not None and not own_order:
@@ -80,41 +130,28 @@ class Loader(LoaderBase):
         if shard is not None and shuffle and seed is None:
             raise ValueError("shard with shuffle=True needs a seed, the same on every rank")
 
-        self._kind = kind
-        self.dataset = dataset
-        self.batch_size: int | None = None if batch_sampler is not None else options["batch_size"]
-        self.shuffle = shuffle
-        self.num_workers: int = options["num_workers"]
-        self.collate_fn = collate_fn or (unchanged if options["batch_size"] is None else default_collate)
-        self.pin_memory: bool = options["pin_memory"]
-        self.drop_last: bool = options["drop_last"]
-        self.timeout: float = options["timeout"]
-        self.worker_init_fn = worker_init_fn
-        self.multiprocessing_context = _options.context(multiprocessing_context)
-        self.prefetch_factor: int | None = options["prefetch_factor"] or (2 if self.num_workers else None)
-        self.persistent_workers: bool = options["persistent_workers"]
-        self.in_order: bool = options["in_order"]
-        self.max_restarts: int = options["max_restarts"]
-        self.max_skips: int = options["max_skips"]
-        self.threads_per_worker: int = options["threads_per_worker"]
-        self.shard = shard if isinstance(shard, str) else self._shard
-        self.seed = options["seed"]
+        vars(self).update(vars(options))
+        vars(self).setdefault("cluster", cluster)  # a subclass may have one of its own
+        self.dataset, self.shuffle, self.shard = dataset, shuffle, shard if isinstance(shard, str) else self._lp_shard
+        self.batch_size: int | None = options.batch_size if batch_sampler is None else None
+        self.collate_fn = collate_fn or (unchanged if options.batch_size is None else default_collate)
+        self.prefetch_factor = options.prefetch if options.num_workers else None
         if self.seed is None:
-            self.seed = self._drawn_seed = secrets.randbits(48)  # exact even where JSON numbers are doubles
+            self.seed = self._lp_drawn_seed = secrets.randbits(48)  # exact even where JSON numbers are doubles
         if own_order:
-            sampler = self._order = KeyedOrder(dataset, self.seed % 2**64, shuffle)
+            sampler = self._lp_own_sampler = KeyedSampler(dataset, self.seed % 2**64, shuffle)
         if sampler is not None and self.batch_size is not None:
-            batch_sampler = Batches(sampler, self.batch_size, self.drop_last, self._shard or (0, 1))
+            batch_sampler = Batches(sampler, self.batch_size, options.drop_last, self._lp_shard or (0, 1))
         self.sampler, self.batch_sampler = sampler, batch_sampler
-        self._pinner = LockedPinner()
-        self._warned_unsharded = False
+        self._stage = LockStage()
         self._iterator: Iterator | None = None
-        self._engine = Engine()
-        if self._shard is not None:
-            len(self)  # raises if a rank would get an empty batch
+        self._lp_kept = BetweenIterators()
+        report_at_exit(self._lp_kept, self.__repr__)
+        if self._lp_shard is not None or overlap_epochs:
+            len(self)  # raises if a rank would get an empty batch, or the order can't be computed ahead
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and hasattr(self, "_engine"):
+        if name in _FIXED and hasattr(self, "_lp_kept"):
             raise ValueError(f"{name} attribute should not be set after Loader is initialized")
         super().__setattr__(name, value)
 
@@ -122,43 +159,33 @@ class Loader(LoaderBase):
     def _index_sampler(self) -> Any:
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
-    def _plan(self) -> Plan:
+    def _lp_plan(self) -> Plan:
         if self.seed is None:
-            raise ValueError("seed attribute can't be set to None: a Loader is always keyed")
-        pinner = self._pinner
-        return self._make_plan(
-            plain_batches=type(self.batch_sampler) is Batches and self.batch_size is not None,
-            shuffle="sampler",
-            shard=self._shard,
-            context=_options.context(self.multiprocessing_context),
-            make_pinner=lambda: pinner,
-            for_torch=False,
-        )
+            raise ValueError("seed attribute can't be set to None: a Loader always has a seed")
+        stages: list[Any] = [self._stage]
+        grouper = self.batch_sampler if type(self.batch_sampler) is Batches and self.batch_size is not None else None
+        return self._lp_make_plan(self._lp_read_options(), stages.copy, grouper, shard=self._lp_shard)
 
     def __iter__(self) -> Iterator:
-        torch = _bridge.hooks()
-        if self._order is not None and self._shard is None and not self._warned_unsharded and torch:
-            world_size = (torch.distributed_rank() or (0, 1))[1]
-            if world_size > 1:
-                self._warned_unsharded = True
-                warnings.warn(
-                    f"torch.distributed has {world_size} ranks, and this Loader gives all its samples to each of "
-                    'them. Pass shard="auto" to divide them, or shard=(0, 1) if that is meant.',
-                    stacklevel=2,
-                )
-        plan = self._plan()
-        if not plan.persistent:
-            return Iterator(self._engine, plan)
-        if self._iterator is None:
-            self._iterator = Iterator(self._engine, plan)
+        plan = self._lp_plan()
+        if self._lp_own_sampler is not None and self._lp_shard is None and plan.source.world_size > 1:
+            self._lp_kept.warn_once(
+                f"torch.distributed has {plan.source.world_size} ranks, and this Loader gives all its samples to each "
+                'of them. Pass shard="auto" to divide them, or shard=(0, 1) if that is meant.'
+            )
+        if not (plan.source.options.persistent_workers and plan.source.options.num_workers):
+            return Iterator(self._lp_kept, plan)
+        if (iterator := self._iterator) is None:
+            iterator = self._iterator = Iterator(self._lp_kept, plan)
         else:
-            self._iterator._restart(plan)
-        return self._iterator
+            iterator._restart(plan)
+        return iterator
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. Raises TypeError if that isn't known."""
-        return self._plan().batch_count()
+        self._lp_kept.length_was_asked = not self._lp_indexed
+        return self._lp_plan().source.batch_count()
 
     def close(self) -> None:
         super().close()
-        self._pinner.close()
+        self._stage.close()

@@ -11,10 +11,23 @@ from pathlib import Path
 import pytest
 from support import eventually, processes, resources
 
+from loaderpool._pools import shutdown
+
+_DEFAULT_METHOD = multiprocessing.get_all_start_methods()[0]  # forkserver from Python 3.14 on
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_works():
+    """A shell has its background jobs ignore it, and the tests' programs would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _helpers_started():
     """multiprocessing's own helper processes last as long as the session, so they must precede any count."""
+    if _DEFAULT_METHOD == "forkserver":
+        # As a program's main module would have them imported. Otherwise each of thousands of workers does.
+        multiprocessing.set_forkserver_preload(["pytest", "support"])
     multiprocessing.forkserver.ensure_running()
 
 
@@ -29,8 +42,20 @@ def _no_leaks(_helpers_started):
     if leaked():
         sys.last_value = sys.last_traceback = sys.last_exc = None
         gc.collect()
-        eventually(lambda: not leaked(), 3)
+        eventually(lambda: not leaked(), 7)  # after an error, workers end in the background
     assert not leaked()
+
+
+def pytest_collection_modifyitems(items):
+    """These compare with torch's loader, on datasets that it couldn't pickle."""
+    for item in items:
+        if item.path.parent.name in ("with_torch", "drop_in", "images", "frameworks"):
+            item.add_marker("fork")
+
+
+@pytest.fixture(autouse=True)
+def _start_method(request):
+    multiprocessing.set_start_method("fork" if request.node.get_closest_marker("fork") else _DEFAULT_METHOD, force=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -87,10 +112,13 @@ class Script:
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, request):
     scripts = []
 
     def start(source, *arguments, launcher=(sys.executable,), env=None):
+        if request.node.get_closest_marker("fork") and _DEFAULT_METHOD != "fork":
+            source = textwrap.dedent(source)
+            source = f"import multiprocessing; multiprocessing.set_start_method('fork', True)\n{source}"
         scripts.append(Script(tmp_path, source, arguments, launcher, env or {}))
         return scripts[-1]
 
@@ -107,6 +135,11 @@ def run(start):
         return start(source, *arguments, **options).finish(quiet=quiet).output
 
     return run
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    monkeypatch.setattr(shutdown, "GRACE", 0.2)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import random
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import loaderpool
+from loaderpool._pools import shutdown
 
 METHODS = ["fork", "spawn", "forkserver"]
 
@@ -91,6 +93,12 @@ def eventually(condition, seconds):
     return True
 
 
+def shorten_grace(seconds=0.2):
+    """For a program whose workers are stuck on purpose: they are stopped soon, and without the warning."""
+    shutdown.GRACE = seconds
+    logging.getLogger("loaderpool").addFilter(lambda record: "was stopped" not in record.msg)
+
+
 def full_text(error):
     return "\n".join([str(error), *getattr(error, "__notes__", [])])
 
@@ -136,6 +144,16 @@ class Made:
 class Batched(Made):
     def __getitems__(self, indices):
         return [self.make(index) for index in indices]
+
+
+class Seasons(Made):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
 
 
 class At:
@@ -196,12 +214,13 @@ def kill_self():
 
 def bus_error():
     import mmap
+    import tempfile
 
-    fd = os.memfd_create("shrinking")
-    os.ftruncate(fd, 4096)
-    view = mmap.mmap(fd, 4096)
-    os.ftruncate(fd, 0)
-    view[0]
+    with tempfile.TemporaryFile() as file:
+        file.truncate(4096)
+        view = mmap.mmap(file.fileno(), 4096)
+        file.truncate(0)
+        view[0]
 
 
 def overflow_stack():

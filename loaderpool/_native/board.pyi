@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, final
 
 from loaderpool._native.memory import Region
 
@@ -9,16 +9,18 @@ MAX_THREADS: int
 class Abandoned(BaseException):
     """The main process no longer wants the task in hand."""
 
+@final
 class Board:
-    stage: int
+    phase: int
+    steps: int
+    reporter: int
     def __init__(self, shared: Region | None = None) -> None: ...
     @property
     def stop(self) -> bool: ...
     @property
-    def task(self) -> tuple[int, int]:
-        """The generation and number of the latest task."""
-    @property
     def signal(self) -> int: ...
+    @property
+    def finished(self) -> bool: ...
     @property
     def lost_socket(self) -> bool: ...
     def check_owner(self) -> None:
@@ -27,14 +29,20 @@ class Board:
     def abandon_before(self, generation: int) -> None: ...
     def start_task(self, generation: int, number: int) -> None: ...
     def report_lost_socket(self) -> None: ...
-    def suspects(self) -> list[int]:
-        """The offsets of the samples being fetched; after a crash, the crashed thread's if it had one."""
+    def read(self) -> tuple[int, tuple[int, int], int, list[int]]:
+        """The phase, the task's generation and number, the steps, and the offsets of the samples being fetched.
 
+        After a crash, the offset is the crashed thread's if it had one.
+        """
+
+@final
 class Cursor:
     """One thread's place on the board. After an exception, `offset` names the sample that raised, or is -1."""
 
     offset: int
     slow_from: float
+    fetching: float  # seconds spent in the dataset. The caller resets it
+    taken: int  # the items that the latest `read_run` has got
     def __init__(self, board: Board, slot: int) -> None: ...
     @property
     def slow(self) -> list[tuple[float, int]]:

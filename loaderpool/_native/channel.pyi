@@ -36,10 +36,13 @@ class Channel:
     ) -> None:
         """Sending to a peer that has gone is no error."""
     def flush(self) -> None: ...
-    def receive(self, drain: bool = False) -> list[Frame]:
-        """The whole frames that have come. A blocking channel returns none only at its end."""
+    def receive(self, drain: bool = False, seconds: float = ...) -> list[Frame]:
+        """The whole frames that have come. A blocking channel returns none only at its end, or after `seconds`."""
     def hang_up(self) -> None: ...
     def close(self) -> None: ...
 
 def wait(watched: tuple[Channel | Descriptor, ...], seconds: float) -> list[Hashable]:
-    """Those that can be read, or can take some of their backlog. A signal ends the wait early."""
+    """Those that can be read, or can take some of their backlog. A signal ends the wait early.
+
+    One that is closed, before the wait or during it, is never among them.
+    """

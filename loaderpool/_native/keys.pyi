@@ -1,3 +1,5 @@
+from loaderpool._native.indices import Indices
+
 def derive(key: int, *words: int) -> int:
     """A 64-bit key made from a key and any number of 64-bit words."""
 
@@ -6,4 +8,7 @@ class Permutation:
 
     def __init__(self, key: int, size: int) -> None: ...
     def at(self, place: int) -> int: ...
-    def between(self, start: int, stop: int) -> list[int]: ...
+    def between(self, start: int, stop: int) -> Indices: ...
+
+def distinct(value: int) -> int:
+    """A plain int that equals `value`, and isn't the object that a literal or a range gives."""

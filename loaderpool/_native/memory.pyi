@@ -1,3 +1,5 @@
+from typing import Any
+
 from loaderpool._native.descriptor import Descriptor
 
 HEADER: int
@@ -14,6 +16,11 @@ class Region:
     def size(self) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+class Copy(Region):
+    """Of a message that has come from elsewhere, in this process's own memory."""
+
+    def __init__(self, source: Any) -> None: ...
+
 class Mapping(Region):
     def __init__(self, file: Descriptor) -> None: ...
     def prefault(self) -> None: ...
@@ -24,6 +31,8 @@ class Slab(Mapping):
     state: int
     def claim(self, size: int) -> None:
         """Worker: marks it busy, and maps its first `size` bytes ahead of the writes."""
+    def empty(self) -> None:
+        """Worker: gives a free slab's pages back to the system."""
     def reclaim(self) -> None:
         """Main process: frees it if a worker that has ended left it busy."""
     def unmap_unless_shared(self) -> None:

@@ -1,6 +1,21 @@
-"""torch's DataLoader on loaderpool's engine, and helpers for the frameworks that would replace it."""
+"""torch's DataLoader on loaderpool's engine, and ways to get that engine under other libraries' loaders."""
 
-from loaderpool.torch._accelerate import TrainerMixin, prepare, skip_first_batches
-from loaderpool.torch._loader import DataLoader
+import sys
 
-__all__ = ["DataLoader", "TrainerMixin", "prepare", "skip_first_batches"]
+import torch  # first, since `python -m loaderpool` imports the modules below as soon as this is done
+
+__all__ = ["DataLoader", "TrainerMixin", "adopt", "fuse", "install", "prepare", "skip_first_batches", "uninstall"]
+
+if sys.platform == "linux":
+    from loaderpool.torch._accelerate import TrainerMixin, prepare, skip_first_batches
+    from loaderpool.torch._adopt import adopt
+    from loaderpool.torch._fuse import fuse
+    from loaderpool.torch._install import install, uninstall
+    from loaderpool.torch._loader import DataLoader
+else:
+    from loaderpool import _fallback
+
+    globals().update(_fallback.stand_ins(__name__, __all__))
+    DataLoader = _fallback.torchs_loader(torch.utils.data.DataLoader)
+
+del sys

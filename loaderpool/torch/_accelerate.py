@@ -4,31 +4,19 @@ Accelerate builds a wrapper around a new stock loader, with no hook. The wrapper
 `base_dataloader`, so we let it build, and then put one of ours there.
 """
 
+import functools
+import sys
 import weakref
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch.utils.data
 
-from loaderpool._checks import whole_number
-from loaderpool._plan import Plan
-from loaderpool._protocol import Kind
-from loaderpool._samplers import read_epoch
-from loaderpool.torch._loader import DataLoader
+from loaderpool._common import whole_number
+from loaderpool._pipeline import Plan
 
-_OUR_OPTIONS = ("seed", "max_restarts", "max_skips", "threads_per_worker")
-_TORCH_OPTIONS = (
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-    "in_order",
-)
+from ._loader import DataLoader, arguments_of
 
 
 class _Adopted(DataLoader[Any]):
@@ -37,64 +25,79 @@ class _Adopted(DataLoader[Any]):
     _wrapper: Any = None
     _skip = 0
 
-    def _plan(self) -> Plan:
-        plan = super()._plan()
-        plan.skip_batches = self._skip
-        return plan
+    def _lp_plan(self, **inputs: Any) -> Plan:
+        return super()._lp_plan(skip_batches=self._skip, **inputs)
 
     def __len__(self) -> int:
         return max(0, super().__len__() - self._skip)
 
     def __iter__(self) -> Any:
-        if self._wrapper is not None and (wrapper := self._wrapper()) is not None:
-            calendar = self._engine.calendar
-            calendar.overlook(read_epoch(self._samplers()))
+        if (wrapper := self._find_wrapper()) is not None:
+            counter, samplers = self._lp_kept.tracker.counter, self._lp_samplers()
+            counter.accept(samplers)
             # An epoch that the load wrote back isn't the user's choice, and may yet prove to be over.
-            if calendar.loaded is None or wrapper.iteration != calendar.loaded.epoch + calendar.loaded.finished:
-                calendar.name(wrapper.iteration)
+            if (loaded := counter.next.loaded) is None or wrapper.iteration != loaded.following:
+                counter.name(samplers, wrapper.iteration)
         return super().__iter__()
+
+    def _find_wrapper(self) -> Any:
+        return None if self._wrapper is None else self._wrapper()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapper calls this for every batch, even if it is to save nothing."""
+        return self._lp_state(asked=getattr(self._find_wrapper(), "use_stateful_dataloader", True))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        loaded = self._engine.calendar.loaded
-        if loaded is not None and self._wrapper is not None and (wrapper := self._wrapper()) is not None:
-            wrapper.iteration = loaded.epoch + loaded.finished
+        loaded, wrapper = self._lp_kept.tracker.counter.next.loaded, self._find_wrapper()
+        if loaded is not None and wrapper is not None:
+            wrapper.iteration = loaded.following
             wrapper.dl_state_dict = dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_wrapper": None}
 
 
-def _adopt(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 0) -> Any:
+def _leave_state_alone() -> None:
+    """On several ranks, Accelerate 1.12 corrects keys that only torchdata's state has, and fails without them."""
+
+
+def adopt_base(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 0) -> Any:
     """Replaces the wrapper's base with our loader over the samplers of `like`, Accelerate's stock one."""
     if "base_dataloader" not in vars(wrapper):
-        raise NotImplementedError(f"loaderpool can't run under Accelerate's {type(wrapper).__name__}")
-    arguments = {name: getattr(like, name) for name in _TORCH_OPTIONS}
-    if isinstance(like.dataset, torch.utils.data.IterableDataset):
-        arguments.update(batch_size=like.batch_size, drop_last=like.drop_last)
-    elif like.batch_size is None and like.batch_sampler is not None:
-        arguments.update(batch_sampler=like.batch_sampler)
-    else:
-        arguments.update(sampler=like.sampler, batch_size=like.batch_size, drop_last=like.drop_last)
-    base = _Adopted(like.dataset, **arguments, **options)
+        raise NotImplementedError(
+            f"loaderpool can't run under Accelerate's {type(wrapper).__name__}. It needs Accelerate 1.0 or later, "
+            "without XLA."
+        )
+    arguments = arguments_of(like)
+    if options.get("seed") is not None:
+        arguments["generator"] = None  # the sampler keeps it
+    base = _Adopted(like.dataset, **arguments | dict(options))
     base._wrapper, base._skip = weakref.ref(wrapper), skip
     wrapper.base_dataloader = base
     wrapper.dl_state_dict = base.state_dict()
+    wrapper.adjust_state_dict_for_prefetch = _leave_state_alone
     return wrapper
 
 
-def _options_of(loader: Any) -> dict[str, Any]:
-    if not isinstance(loader, DataLoader):
-        return {}
-    return {name: getattr(loader, name) for name in _OUR_OPTIONS if name != "seed" or loader._keyed}
+def options_of(loader: Any) -> dict[str, Any]:
+    return loader._lp_given() if isinstance(loader, DataLoader) else {}
 
 
 def _is_ours(prepared: Any) -> bool:
-    return isinstance(vars(prepared).get("base_dataloader"), _Adopted)
+    return isinstance(getattr(prepared, "__dict__", {}).get("base_dataloader"), _Adopted)
 
 
 def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
-    """`accelerator.prepare(loader)`, with loaderpool's engine and options still in place."""
+    """Use in place of `accelerator.prepare(loader)`, which would swap in torch's own loader.
+
+    Args:
+        accelerator: An `accelerate.Accelerator`.
+        loader: The loader to divide among the ranks. It keeps its options.
+
+    Returns:
+        Accelerate's usual wrapper, with loaderpool's workers under it.
+    """
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise TypeError(f"loader should be a loaderpool.torch.DataLoader, but got a {type(loader).__name__}")
     if _is_ours(loader):
@@ -117,11 +120,17 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
         )
     if like is not None and loader.batch_sampler is None and like.batch_size is not None:
         raise ValueError("Accelerate would batch this loader's samples again: give it a batch_size or a batch_sampler")
-    return _adopt(prepared, like, _options_of(loader))
+    # Accelerate 1.0 doesn't know in_order.
+    return adopt_base(prepared, like, options_of(loader) | {"in_order": loader.in_order})
 
 
 def skip_first_batches(prepared: Any, n: int) -> Any:
-    """Accelerate's call, for what `prepare` returned. The batches after the first `n` keep their keyed draws."""
+    """Use in place of `accelerate.skip_first_batches`. With a seed, the later batches keep their augmentation.
+
+    Args:
+        prepared: What `prepare` returned.
+        n: How many of the epoch's batches to leave out. A map-style dataset's aren't loaded.
+    """
     import accelerate
 
     n = whole_number("n", n)
@@ -130,30 +139,59 @@ def skip_first_batches(prepared: Any, n: int) -> Any:
     base = prepared.base_dataloader
     skipping = accelerate.skip_first_batches(prepared, n)
     skipping._is_accelerate_prepared = True
+    skipping.iteration = prepared.iteration  # up to Accelerate 1.14, the new wrapper starts at epoch 0
     # A stream's batches are made and dropped by the wrapper. Others we leave out ourselves, to keep their numbers.
-    return _adopt(skipping, base, _options_of(base), base._skip + n if base._kind is Kind.MAP else 0)
+    return adopt_base(skipping, base, options_of(base), base._skip + n if base._lp_indexed else 0)
+
+
+@functools.cache
+def _intercept_skipping() -> None:
+    """Up to transformers 5.24, Trainer resumes through Accelerate's own function. Other loaders still get that."""
+    trainer = vars(sys.modules["transformers.trainer"])
+    theirs = trainer["skip_first_batches"]
+
+    def skip(dataloader: Any, num_batches: int = 0) -> Any:
+        return (skip_first_batches if _is_ours(dataloader) else theirs)(dataloader, num_batches)
+
+    trainer["skip_first_batches"] = skip
 
 
 class TrainerMixin:
-    """Puts loaderpool's engine under every loader of a `transformers.Trainer`. List it before `Trainer`."""
+    """Puts loaderpool's workers under every loader of a `transformers.Trainer`. List it before `Trainer`:
+
+        class Trainer(TrainerMixin, transformers.Trainer):
+            loaderpool_options = {"max_restarts": 2}
+
+    Attributes:
+        loaderpool_options: The options that `DataLoader` adds to torch's, for those loaders. It may be left out.
+    """
 
     __module__ = "loaderpool.torch"
 
+    loaderpool_options: Mapping[str, Any] = MappingProxyType({})
+    """DataLoader's own options for those loaders, such as `{"seed": 0, "max_skips": 10}`."""
+
     def get_train_dataloader(self) -> Any:
-        return _ours(super().get_train_dataloader())  # type: ignore[misc]
+        """Trainer's training loader, with loaderpool's workers and `loaderpool_options`."""
+        if not hasattr(super(), "get_resumed_dataloader"):
+            _intercept_skipping()
+        return self._loaderpool_adopt(super().get_train_dataloader())  # type: ignore[misc]
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return _ours(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
+        """Trainer's evaluation loader, with loaderpool's workers and `loaderpool_options`."""
+        return self._loaderpool_adopt(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return _ours(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
+        """Trainer's test loader, with loaderpool's workers and `loaderpool_options`."""
+        return self._loaderpool_adopt(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """`dataloader` without its first `num_batches`, still with loaderpool's workers."""
         if _is_ours(dataloader):
             return skip_first_batches(dataloader, num_batches)
-        return _ours(super().get_resumed_dataloader(dataloader, num_batches))  # type: ignore[misc]
+        return self._loaderpool_adopt(super().get_resumed_dataloader(dataloader, num_batches))  # type: ignore[misc]
 
-
-def _ours(prepared: Any) -> Any:
-    # Trainer hands back the same evaluation loader when its workers are persistent.
-    return prepared if _is_ours(prepared) else _adopt(prepared, getattr(prepared, "base_dataloader", None), {})
+    def _loaderpool_adopt(self, prepared: Any) -> Any:
+        if _is_ours(prepared):  # Trainer hands back the same evaluation loader when its workers are persistent
+            return prepared
+        return adopt_base(prepared, getattr(prepared, "base_dataloader", None), self.loaderpool_options)

@@ -5,24 +5,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as _stock
 
-_MAP: dict[Any, Any] = _stock.default_collate_fn_map
+from . import _private
+
+# The functions that torch ships in `default_collate_fn_map`, by name.
 _SHIPPED = {
-    torch.Tensor: _stock.collate_tensor_fn,
-    np.ndarray: _stock.collate_numpy_array_fn,
-    (np.bool_, np.number, np.object_): _stock.collate_numpy_scalar_fn,
-    float: _stock.collate_float_fn,
-    int: _stock.collate_int_fn,
-    str: _stock.collate_str_fn,
-    bytes: _stock.collate_str_fn,
+    torch.Tensor: "collate_tensor_fn",
+    np.ndarray: "collate_numpy_array_fn",
+    (np.bool_, np.number, np.object_): "collate_numpy_scalar_fn",
+    float: "collate_float_fn",
+    int: "collate_int_fn",
+    str: "collate_str_fn",
+    bytes: "collate_str_fn",
 }
 
 
 def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
     """The same result in any process."""
     if batch[0].is_nested or batch[0].layout is not torch.strided:
-        refused: torch.Tensor = _stock.collate_tensor_fn(batch)
+        refused: torch.Tensor = _private.collate_tensor(batch)
         return refused
     return torch.stack(list(batch)).contiguous()
 
@@ -33,18 +34,24 @@ def _stack_like_stock_worker(batch: Sequence[torch.Tensor], *, collate_fn_map: A
     return stacked.to(dtype) if torch.can_cast(stacked.dtype, dtype) else stacked
 
 
-_OURS = (_stock.collate_tensor_fn, stack, _stack_like_stock_worker)
+def _is_usual(key: Any) -> bool:
+    """Whether the entry for `key` is torch's own, or ours in its place."""
+    entry = _private.collate_fn_map.get(key)
+    if key is torch.Tensor and entry in (stack, _stack_like_stock_worker):
+        return True
+    shipped = _private.collate.__module__, _SHIPPED.get(key)
+    return (getattr(entry, "__module__", None), getattr(entry, "__name__", "")) == shipped
 
 
 def keep_out_of_dev_shm(like_stock: bool) -> None:
     """In a worker, torch stacks into /dev/shm, which is often tiny, and we would only copy it out again."""
-    if _MAP.get(torch.Tensor) in _OURS:
-        _MAP[torch.Tensor] = _stack_like_stock_worker if like_stock else stack
+    if _is_usual(torch.Tensor):
+        _private.collate_fn_map[torch.Tensor] = _stack_like_stock_worker if like_stock else stack
 
 
 def collate_contiguous(batch: Sequence[Any]) -> Any:
-    entries = {**_MAP, torch.Tensor: stack} if _MAP.get(torch.Tensor) in _OURS else _MAP
-    return _stock.collate(batch, collate_fn_map=entries)
+    ours = {torch.Tensor: stack} if _is_usual(torch.Tensor) else {}
+    return _private.collate(batch, collate_fn_map=_private.collate_fn_map | ours)
 
 
 _examined: tuple[dict[Any, Any], tuple[Any, ...]] = ({}, (object,))
@@ -53,10 +60,8 @@ _examined: tuple[dict[Any, Any], tuple[Any, ...]] = ({}, (object,))
 def customised_types() -> tuple[Any, ...]:
     """The types whose entries in `default_collate_fn_map` were added, changed or removed."""
     global _examined
-    if _examined[0] != _MAP:
-        changed = [key for key in {**_SHIPPED, **_MAP} if _MAP.get(key) is not _SHIPPED.get(key)]
-        if torch.Tensor in changed and _MAP.get(torch.Tensor) in _OURS:
-            changed.remove(torch.Tensor)
+    if _examined[0] != (entries := _private.collate_fn_map):
+        changed = [key for key in {**_SHIPPED, **entries} if not _is_usual(key)]
         # torch turns arrays into tensors, and then looks those up.
-        _examined = dict(_MAP), (*changed, np.ndarray) if torch.Tensor in changed else tuple(changed)
+        _examined = dict(entries), (*changed, np.ndarray) if torch.Tensor in changed else tuple(changed)
     return _examined[1]

@@ -1,82 +1,168 @@
 """`DataLoader`: torch's class, with our engine in place of its iterators."""
 
-import operator
 import sys
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.utils.data
-from torch._C._autograd import _profiler_enabled
 from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampler, Sampler, SequentialSampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from loaderpool import _bridge, _options
-from loaderpool._base import CHECKED, LoaderBase
-from loaderpool._checks import flag
-from loaderpool._engine import Engine
-from loaderpool._feed import Feed
-from loaderpool._iterator import Iterator
-from loaderpool._order import KeyedOrder
-from loaderpool._plan import Plan
-from loaderpool._protocol import Kind
-from loaderpool.torch import _pinner
+from loaderpool._base import LoaderBase
+from loaderpool._common import Options, WeakBag, flag, load_framework, warn
+from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, resolve_shard
+from loaderpool._pipeline import BetweenIterators, Iterator, Plan, Stage
+from loaderpool._pools import Cluster, check_cluster, makes_processes
+from loaderpool._report import report_at_exit
+
+from . import _private
+from ._device import check_device, make_transfer, needs_pinning
+from ._pinning import pinning_for, pinning_stages
+from ._repeated_order import OrderWatch
+from ._stock import ResumedTorchRng, StockRandomness
 
 T_co = TypeVar("T_co", covariant=True)
 
 IterableDataset.register(Feed)
 
 _SHUFFLES = {RandomSampler: "shuffled", SequentialSampler: "sequential"}
+# Only a marker: Lightning leaves such iterators out when it pickles.
+_TorchIterator: Any = getattr(_private, "BaseDataLoaderIter", object)
+_profiler_enabled = getattr(_private, "profiler_enabled", lambda: True)
+BYPASSED = (
+    "{} makes an iterator of its own, so loaderpool's engine and options aren't used for it. Its batches are as they "
+    "were. To have the engine, give its dataset to loaderpool.torch.DataLoader."
+)
 
 
-class _KeyedShuffle(KeyedOrder, Sampler[int]):
+class _KeyedShuffle(KeyedSampler, Sampler[int]):
     """Not a RandomSampler, which frameworks would swap for one of theirs that ignores the seed."""
 
 
-class _KeyedSequence(KeyedOrder, SequentialSampler):
+class _KeyedSequence(KeyedSampler, SequentialSampler):
     """A SequentialSampler, so that frameworks know it doesn't shuffle, that can be told the epoch."""
 
 
-class _Iterator(Iterator, _BaseDataLoaderIter):  # type: ignore[misc]
-    """The second base is only a marker: Lightning leaves such iterators out when it pickles."""
+class TorchIterator(Iterator, _TorchIterator):  # type: ignore[misc]
+    """Also has the private attributes of torch's iterators that many programs use."""
 
-    _promised: int | None = None  # the length of a stream, if len(loader) was asked for
+    _reported_length: int | None = None  # the length of a stream, if len(loader) was asked for
+    _order_watch: OrderWatch
+
+    @classmethod
+    def _of(cls, loader: "DataLoader[Any]", plan: Plan) -> "TorchIterator":
+        iterator = cls(loader._lp_kept, plan)
+        iterator._reported_length, iterator._order_watch = loader._IterableDataset_len_called, loader._lp_order_watch
+        return iterator
+
+    def _first(self, pipeline: Any) -> Any:
+        self._order_watch.begin(self._plan.source, self._counters, self._kept.warn_once)
+        return super()._first(pipeline)
 
     def __next__(self) -> Any:
         # record_function costs a fifth of a small batch, even when nothing records.
         if _profiler_enabled():
-            kind = "MultiProcessing" if self._plan.job.num_workers else "SingleProcess"
+            kind = "MultiProcessing" if self._plan.source.options.num_workers else "SingleProcess"
             with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#_{kind}DataLoaderIter.__next__"):
                 batch = Iterator.__next__(self)
         else:
             batch = Iterator.__next__(self)
-        if self._promised is not None and self._record.batches == self._promised + 1:
-            warnings.warn(
-                f"Length of IterableDataset was reported to be {self._promised}, but more batches than that have "
-                "been fetched. With workers, see that each reads only its own part.",
-                stacklevel=2,
+        if self._reported_length is not None and self._counters.batches == self._reported_length + 1:
+            warn(
+                f"Length of IterableDataset was reported to be {self._reported_length}, but more batches than that "
+                "have been fetched. With workers, see that each reads only its own part."
             )
         return batch
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._restart(loader._plan())
-        self._promised = loader._IterableDataset_len_called
+        self._restart(loader._lp_plan())
+        self._reported_length = loader._IterableDataset_len_called
+        if loader.persistent_workers and getattr(loader, "_iterator", self) is None:
+            loader._iterator = self  # it was closed meanwhile, and torch returns this next
+
+    @property
+    def _workers(self) -> list[Any]:
+        return [] if self._pipeline is None else self._pipeline.pool.handles()
+
+    _num_yielded = property(lambda self: self._counters.batches)
+    _num_workers = property(lambda self: self._plan.source.options.num_workers)
+    _dataset = property(lambda self: self._plan.source.dataset)
+    _base_seed = property(lambda self: self._epoch and self._epoch.seeds.base)
+
+    def _next_data(self) -> Any:
+        return Iterator.__next__(self)
 
     def _shutdown_workers(self) -> None:
-        """Private in torch, but many programs call it."""
-        self._pool.close()
+        if self._pipeline is not None:
+            self._pipeline.close()
 
 
-def _draw_base_seed(generator: torch.Generator | None) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+def _check_shard(options: Options, indexed: bool, sampler: Any, batch_sampler: Any, shuffle: Any) -> tuple[None, Any]:
+    """Returns the `sampler` and `shuffle` arguments. A framework that rebuilds a loader passes our own sampler back."""
+    if options.seed is None:
+        raise ValueError("shard needs a seed, the same on every rank")
+    if not indexed:
+        raise ValueError("shard can't be used with a stream or a Feed")
+    if batch_sampler is not None or not (sampler is None or isinstance(sampler, KeyedSampler)):
+        raise ValueError(
+            "shard can't be used with a sampler or a batch_sampler. If a framework added one, it would divide the "
+            "samples a second time: leave out shard, or in Lightning set use_distributed_sampler=False."
+        )
+    return None, shuffle if sampler is None else sampler.shuffle
+
+
+def arguments_of(loader: Any) -> dict[str, Any]:
+    """torch's own arguments, but for the dataset, that give a loader like this one."""
+    names = {*Options.names(ours=False), "generator", "pin_memory_device"} - {"batch_size", "drop_last"}
+    arguments = {name: getattr(loader, name) for name in names}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return arguments | {"batch_sampler": loader.batch_sampler}
+    arguments.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
+    return arguments if isinstance(loader.dataset, IterableDataset) else arguments | {"sampler": loader.sampler}
 
 
 class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
-    """torch's DataLoader with four more options. docs/api.md describes them, and docs/from-torch.md what differs."""
+    """A replacement for `torch.utils.data.DataLoader`. Without `seed` it gives the same batches, bit for bit.
+
+    To resume exactly, pass `seed` and save `state_dict()` with your model. The options from `seed` on are loaderpool's.
+
+    Args:
+        dataset: A map-style dataset, an `IterableDataset` (a stream), or a `loaderpool.Feed`.
+        batch_size: Samples in a batch. None gives single samples.
+        shuffle: Whether each epoch has a new order.
+        sampler: An iterable of indices, in place of `shuffle`.
+        batch_sampler: An iterable of lists of indices, in place of `batch_size`, `shuffle` and `sampler`.
+        num_workers: Worker processes. With 0, `next()` does the loading. "auto" is this rank's CPUs, less one.
+        collate_fn: Makes a batch from a list of samples, in the worker.
+        pin_memory: Puts tensors in page-locked memory, for faster copies to a GPU.
+        drop_last: Leaves out a short last batch.
+        timeout: Seconds to wait for a worker's batch before `WorkerTimeoutError`. 0 is no limit.
+        worker_init_fn: Called in each worker with its id, after seeding.
+        multiprocessing_context: "fork", "spawn", "forkserver" or a context. The default is multiprocessing's.
+        generator: What the shuffle and the workers' seeds are drawn from, as in torch. Not with `seed`.
+        prefetch_factor: Batches in the making for each worker, 2 unless given.
+        persistent_workers: Keeps the workers, with their copy of the dataset, between epochs.
+        pin_memory_device: As in torch, which has deprecated it.
+        in_order: False delivers batches as they finish.
+        seed: Decides the order and the augmentation of each epoch, whatever `num_workers` is (a stream needs the same
+            number). Given None, they are torch's.
+        max_restarts: Dead or timed-out workers that an epoch may replace. Not for a stream.
+        max_skips: Samples that an epoch may leave out, because they raise, or twice kill a worker. Not for a stream.
+        threads_per_worker: Threads that fetch one batch's samples side by side, for slow storage. Not for a stream.
+        shortcuts: Allows faster ways to the same batches, for well-known datasets such as `ImageFolder` and tables.
+        overlap_epochs: Workers begin the next epoch before it is asked for. Needs `persistent_workers` and `seed`.
+        shard: Gives this rank only its part of each epoch: `(rank, world_size)`, or "auto" under torchrun, MPI or
+            srun. It takes the place of a `DistributedSampler`, and needs `seed`.
+        device: Batches arrive on this device, such as "cuda", copied ahead of `next()`.
+        cluster: A `loaderpool.ray.RayCluster`, to run the workers on other machines.
+    """
 
     __module__ = "loaderpool.torch"
+    _lp_installed = False
+    _lp_device: torch.device | None = None
+    _lp_more_options = "shard", "device", "cluster"  # ours, beside those of Options
 
     def __init__(
         self,
@@ -85,7 +171,7 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[Any] | Iterable[Any] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -102,74 +188,158 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         max_restarts: int = 0,
         max_skips: int = 0,
         threads_per_worker: int = 1,
+        shortcuts: bool = True,
+        overlap_epochs: bool = False,
+        shard: tuple[int, int] | Literal["auto"] | None = None,
+        device: torch.device | str | int | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
-        given = locals()
-        _bridge.load().refuse_datapipe(dataset)
-        kind = (
-            Kind.FEED
-            if isinstance(dataset, Feed)
-            else Kind.STREAM
-            if isinstance(dataset, IterableDataset)
-            else Kind.MAP
-        )
-        options = _options.clean(kind, {name: given[name] for name in CHECKED})
-        shuffle = flag("shuffle", shuffle)
+        options, shuffle = Options.of(locals()), shuffle if shuffle is None else flag("shuffle", shuffle)
+        indexed = not isinstance(dataset, IterableDataset)
+        check_dataset(dataset, indexed, options)
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator should be a torch.Generator, but got a {type(generator).__name__}")
         if generator is not None and seed is not None:
             raise ValueError("seed option is mutually exclusive with generator: the seed decides every draw")
-        order = None
-        if seed is not None and kind is Kind.MAP and sampler is None and batch_sampler is None:
-            sampler = order = (_KeyedShuffle if shuffle else _KeyedSequence)(dataset, options["seed"] % 2**64, shuffle)  # type: ignore[arg-type]
+        if shard is not None:
+            sampler, shuffle = _check_shard(options, indexed, sampler, batch_sampler, shuffle)
+            self._lp_shard = resolve_shard(shard, load_framework().distributed_rank())
+        self._lp_device, self._lp_cluster = check_device(device), check_cluster(cluster, num_workers)
+        shard = shard if isinstance(shard, str) else self._lp_shard
+        for name, given in ("shard", shard), ("device", device), ("cluster", cluster):
+            if given is not None or not hasattr(self, name):  # a subclass may have one of its own
+                setattr(self, name, given)
+        if options.seed is not None and indexed and sampler is None and batch_sampler is None:
+            kind: Any = _KeyedShuffle if shuffle else _KeyedSequence
+            sampler = self._lp_own_sampler = kind(dataset, options.seed % 2**64, bool(shuffle))
             shuffle = False
+        self._lp_keyed = seed is not None
         # Lightning rebuilds a loader from its public attributes, so each option is one.
-        self._keyed = options.pop("seed") is not None
-        if self._keyed or not hasattr(self, "seed"):  # a subclass may have a `seed` of its own
-            self.seed = None if seed is None else operator.index(seed)
-        self.max_restarts: int = options.pop("max_restarts")
-        self.max_skips: int = options.pop("max_skips")
-        self.threads_per_worker: int = options.pop("threads_per_worker")
-        super().__init__(
-            dataset,  # type: ignore[arg-type]
-            shuffle=shuffle,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            multiprocessing_context=multiprocessing_context,
-            generator=generator,
-            pin_memory_device=pin_memory_device,
-            **options,
-        )
-        self._kind = kind
-        self._order = order
-        self._engine = Engine()
+        for name in Options.names(ours=True):
+            if name != "seed" or self._lp_keyed or not hasattr(self, "seed"):  # a subclass may have a `seed` of its own
+                setattr(self, name, getattr(options, name))
+        theirs = {name: getattr(options, name) for name in Options.names(ours=False)}
+        theirs.update(shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler, generator=generator)
+        super().__init__(dataset, pin_memory_device=pin_memory_device, **theirs)  # type: ignore[arg-type]
+        if self._lp_shard is not None and options.batch_size is not None:
+            vars(self)["batch_sampler"] = Batches(self.sampler, options.batch_size, options.drop_last, self._lp_shard)
+        self._lp_prepare(indexed, report=True)
+        if not self._lp_left_to_torch() and (options.overlap_epochs or shard is not None):
+            self._lp_plan().source.batch_count()  # raises if a rank would get an empty batch, or nothing can overlap
 
-    def _plan(self) -> Plan:
+    def _lp_prepare(self, indexed: bool, report: bool) -> None:
+        self._lp_indexed = indexed
+        self._lp_resumed_rng = ResumedTorchRng()
+        self._lp_torch_iterators: WeakBag[Any] = WeakBag()
+        self._lp_kept = BetweenIterators()
+        self._lp_order_watch = OrderWatch()
+        if report:
+            report_at_exit(self._lp_kept, self.__repr__)
+
+    def _lp_options(self) -> Options:
+        return self._lp_read_options() if self._lp_keyed else self._lp_read_options(seed=None)
+
+    def _lp_given(self) -> dict[str, Any]:
+        """All our own options."""
+        options = self._lp_options()
+        ours = {name: getattr(options, name) for name in Options.names(ours=True)}
+        return ours | {name: value for name in self._lp_more_options if (value := getattr(self, f"_lp_{name}"))}
+
+    def _lp_in_use(self) -> list[str]:
+        return [name for name, value in self._lp_given().items() if value != getattr(Options, name, None)]
+
+    def _lp_left_to_torch(self) -> str:
+        """What only torch's own iterator can serve, if anything. With an option of ours, that is an error."""
+        if load_framework().is_datapipe(self.dataset):
+            what = "a DataPipe"  # its sharding and shuffling live in that iterator
+        elif not makes_processes(self.multiprocessing_context):
+            what = "a multiprocessing_context that makes threads"
+        else:
+            return ""
+        for name in self._lp_in_use():
+            raise TypeError(f"{name} can't be used with {what}, which runs on torch's own iterator. Leave it out.")
+        return what
+
+    def _lp_stages(self) -> Callable[[], list[Stage]]:
+        return partial(pinning_stages, self.pin_memory_device)
+
+    def _lp_plan(self, **inputs: Any) -> Plan:
         batches = self._index_sampler
-        plain = type(batches) is BatchSampler and self.batch_sampler is not None
-        plan = self._make_plan(
-            plain_batches=plain,
-            shuffle=_SHUFFLES.get(type(batches.sampler if plain else batches), "sampler"),
-            shard=None,
-            context=self.multiprocessing_context,
-            make_pinner=partial(_pinner.make_pinner, self.pin_memory_device),
-            for_torch=True,
-        )
-        plan.draw_base_seed = partial(_draw_base_seed, self.generator)
-        return plan
+        grouper = batches if type(batches) in (BatchSampler, Batches) and self.batch_sampler is not None else None
+        shuffle = _SHUFFLES.get(type(batches if grouper is None else batches.sampler), "sampler")
+        stock = None if self._lp_keyed else StockRandomness(self.generator, self._lp_resumed_rng)
+        inputs.update(shuffle=shuffle, shard=self._lp_shard)
+        plan = self._lp_make_plan(self._lp_options(), self._lp_stages(), grouper, True, stock, **inputs)
+        if (device := self._lp_device) is None:
+            return plan
+        make_stages = partial(pinning_for, device) if needs_pinning(device) else plan.make_stages
+        return replace(plan, make_stages=make_stages, make_transfer=partial(make_transfer, device))
 
-    def _get_iterator(self) -> _Iterator:
+    def _get_iterator(self) -> Any:
         """torch's own `__iter__` calls this, and a persistent iterator's `_reset`. Subclasses wrap it."""
-        iterator = _Iterator(self._engine, self._plan())
-        iterator._promised = self._IterableDataset_len_called
-        return iterator
+        if what := self._lp_left_to_torch():
+            self._lp_kept.warn_once(
+                f"With {what}, this loader runs on torch's own iterator, without loaderpool's speed, diagnoses or "
+                "state_dict(). To have those, do without it."
+            )
+            self._lp_torch_iterators.add(theirs := super()._get_iterator())
+            return theirs
+        return TorchIterator._of(self, self._lp_plan())
+
+    @property
+    def _auto_collation(self) -> bool:
+        """torch's own iterators read this as they start."""
+        if _private.is_starting_iterator(sys._getframe(1)) and not self._lp_left_to_torch():
+            self._lp_kept.warn_once(BYPASSED.format(type(self).__name__))
+        return self.batch_sampler is not None
+
+    def check_worker_number_rationality(self) -> None:
+        """torch's warning compares the workers with this machine's CPUs."""
+        if self._lp_cluster is None:
+            super().check_worker_number_rationality()
+
+    def __len__(self) -> int:
+        if self._lp_shard is not None:
+            return self._lp_plan().source.batch_count()
+        self._lp_kept.length_was_asked = not self._lp_indexed
+        return super().__len__()
+
+    def _lp_state(self, asked: bool) -> dict[str, Any]:
+        return {} if self._lp_left_to_torch() else super()._lp_state(asked)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state and (what := self._lp_left_to_torch()):
+            raise ValueError(f"With {what}, this loader can't resume. Do without it, or don't load the state.")
+        super().load_state_dict(state)
+
+    load_state_dict.__doc__ = LoaderBase.load_state_dict.__doc__
+
+    def close(self) -> None:
+        for iterator in self._lp_torch_iterators:
+            getattr(iterator, "_shutdown_workers", list)()
+        super().close()
+
+    close.__doc__ = LoaderBase.close.__doc__
+
+    def __getstate__(self) -> dict[str, Any]:
+        fresh = {
+            "_lp_resumed_rng": ResumedTorchRng(),
+            "_lp_torch_iterators": WeakBag(),
+            "_lp_order_watch": OrderWatch(),
+        }
+        return super().__getstate__() | fresh
 
     @property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate reads this just before it swaps in torch's loader, and offers no other hook."""
-        if sys._getframe(1).f_code.co_name == "prepare_data_loader" and not vars(self).get("_being_prepared"):
-            warnings.warn(
+        if sys._getframe(1).f_code.co_name != "prepare_data_loader":
+            return False
+        if self._lp_shard is not None:
+            raise ValueError("This loader has `shard`, and Accelerate would divide its samples again. Do only one.")
+        loses = not self._lp_installed or self._lp_in_use()
+        if loses and not vars(self).get("_being_prepared"):
+            warn(
                 "accelerator.prepare() replaces this loader with torch's own, without loaderpool's workers and "
-                "options. Use loaderpool.torch.prepare(accelerator, loader) instead.",
-                stacklevel=2,
+                "options. Use loaderpool.torch.prepare(accelerator, loader) instead."
             )
         return False

@@ -1,14 +1,18 @@
 """Tensors on their way between processes."""
 
+import ctypes
+import functools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch._tensor import _rebuild_from_type_v2
-from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3
 
-from loaderpool._native.leaves import is_leaf, use_torch
+from loaderpool._common import ignoring
+from loaderpool._native.leaves import is_leaf, overlaps, use_torch
+
+from . import _private, _shared_tensors
 
 _SHARED_WITH_NUMPY = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -26,7 +30,9 @@ def describe_to_core() -> None:
         if dtype := getattr(torch, name, None):
             dtypes.append((dtype, np.dtype(f"i{dtype.itemsize}"), True))
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    use_torch(torch.Tensor, dtypes, torch.from_numpy, torch._C._to_dlpack, _empty, exchange)
+    use_torch(
+        torch.Tensor, dtypes, torch.from_numpy, vars(torch)["to_dlpack"], torch.empty, torch.device("cpu"), exchange
+    )
 
 
 def reduce(value: Any) -> Any:
@@ -36,9 +42,11 @@ def reduce(value: Any) -> Any:
     """
     if isinstance(value, torch.Tensor):
         return _reduce_tensor(value) if value.device.type == "cpu" else NotImplemented
-    if isinstance(value, torch.TypedStorage) and value._untyped_storage.device.type == "cpu":
-        return _typed_storage, (value._untyped_storage, value.dtype)
+    if isinstance(value, torch.TypedStorage) and _private.untyped(value).device.type == "cpu":
+        return _private.typed, (_private.untyped(value), value.dtype)
     if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
+        if _shared_tensors.is_inherited(value):
+            return _shared_tensors.reduce(value)
         return _storage_of, (_empty([0], torch.uint8).set_(value),)
     return NotImplemented
 
@@ -47,22 +55,91 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if tensor.requires_grad and not tensor.is_leaf:
         raise pickle.PicklingError("it is part of an autograd graph, which can't leave its process; detach() it")
     if type(tensor) is torch.Tensor and is_leaf(plain := _plain(tensor)):
-        return _with_grad, (plain, tensor.requires_grad)
-    reduced = tensor.__reduce_ex__(4)  # type: ignore[no-untyped-call]
-    if reduced[0] is _rebuild_tensor_v3:  # a dtype without a storage class, whose own recipe works only in torch.load
-        storage, *rest = reduced[1]
-        return _rebuild_tensor_v3, (_typed_storage(storage, torch.uint8), *rest)
+        return _reduce_plain(plain, tensor.requires_grad)
+    reduced = _own_recipe(tensor)
     # A subclass's own recipe would send the whole storage behind a small view.
-    if reduced[0] is _rebuild_from_type_v2 and reduced[1][0] in (_rebuild_tensor_v2, _rebuild_tensor_v3):
-        with torch._C.DisableTorchFunctionSubclass():
+    if reduced[0] is _private.rebuild_from_type and reduced[1][0] in (
+        _private.rebuild_tensor_v2,
+        _private.rebuild_tensor_v3,
+    ):
+        with _private.DisableTorchFunctionSubclass():
             plain = _plain(tensor.as_subclass(torch.Tensor))
-        return _rebuild_from_type_v2, (_with_grad, type(tensor), (plain, tensor.requires_grad), reduced[1][3])
+        return _private.rebuild_from_type, (_with_grad, type(tensor), (plain, tensor.requires_grad), reduced[1][3])
     return reduced
+
+
+def _own_recipe(tensor: torch.Tensor) -> Any:
+    reduced = tensor.__reduce_ex__(4)  # type: ignore[no-untyped-call]
+    if reduced[0] is not _private.rebuild_tensor_v3:
+        return reduced
+    storage, *rest = reduced[1]  # of a dtype without a storage class, whose recipe works only in torch.load
+    return _private.rebuild_tensor_v3, (_private.typed(storage, torch.uint8), *rest)
+
+
+def reduce_to_buffer(value: Any, on_shared: Callable[[Any], None]) -> Any:
+    """Each storage travels once, however many views it has. Plain pickle would copy it for each."""
+    if isinstance(value, torch.Tensor):
+        return _own_recipe(value) if value.device.type == "cpu" else NotImplemented
+    if not (isinstance(value, torch.UntypedStorage) and value.device.type == "cpu" and value.nbytes()):
+        return reduce(value)
+    if _shared_tensors.was_shared_by_user(value):
+        on_shared(value)
+    return _storage_over, (pickle.PickleBuffer(bytes_of(value)),)
+
+
+def bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    # Going through NumPy would mark the user's storage as one that can't be resized.
+    memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    return memoryview(memory).cast("B")
+
+
+def _storage_over(memory: Any) -> torch.UntypedStorage:
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
+def _reduce_plain(tensor: torch.Tensor, requires_grad: bool) -> Any:
+    layout = tensor.shape, tensor.stride()
+    if _shared_tensors.is_inherited(storage := tensor.untyped_storage()):
+        return _view_of, (storage, tensor.dtype, tensor.storage_offset(), *layout, requires_grad)
+    if overlaps(tensor):
+        return _spread, (_memory_under(tensor), *layout, requires_grad)
+    return _with_grad, (tensor, requires_grad)
+
+
+def _memory_under(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided([1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))], [1])
+
+
+def _spread(memory: torch.Tensor, shape: Any, strides: Any, requires_grad: bool = False) -> torch.Tensor:
+    return _with_grad(memory.as_strided(shape, strides).detach(), requires_grad)
+
+
+def _view_of(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any, grad: bool) -> torch.Tensor:
+    return _with_grad(_empty([0], dtype).set_(storage, offset, shape, strides), grad)
+
+
+@functools.cache
+def _holders_of_new_tensors() -> tuple[Any, ...]:
+    with torch.inference_mode(False), ignoring(AttributeError):
+        return _private.holders(_empty([2], torch.uint8)), _private.holders(_empty([2], torch.uint8).view(1, 2))
+    return ()
+
+
+def is_private(tensor: torch.Tensor) -> bool:
+    return bool(new := _holders_of_new_tensors()) and _private.holders(tensor) in new
+
+
+def clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A view whose memory is smaller than its elements keeps its strides."""
+    copy = _spread(_memory_under(tensor).clone(), tensor.shape, tensor.stride()) if overlaps(tensor) else tensor.clone()
+    vars(copy).update(vars(tensor))
+    return copy
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     plain = tensor.detach().resolve_conj().resolve_neg()
-    return plain.clone() if plain._is_zerotensor() else plain
+    return plain.clone() if _private.is_zerotensor(plain) else plain
 
 
 def _with_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
@@ -71,7 +148,3 @@ def _with_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
 
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
-
-
-def _typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -11,7 +12,9 @@ def run_ranks(run):
 
     def run_ranks(source, ranks=1):
         here = Path(__file__).parent
-        env = {**LOOPBACK, "PYTHONPATH": f"{here}:{here.parent}", "ACCELERATE_USE_CPU": "1", "JAX_PLATFORMS": "cpu"}
+        search = os.pathsep.join(filter(None, [str(here), str(here.parent), os.environ.get("PYTHONPATH")]))
+        env = {**LOOPBACK, "PYTHONPATH": search, "ACCELERATE_USE_CPU": "1", "JAX_PLATFORMS": "cpu"}
+        env |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         output = run(source, launcher=torchrun() if ranks == 2 else (sys.executable,), env=env, quiet=False)
         assert output.count("passed") == ranks
 

@@ -39,6 +39,8 @@ def test_accelerate_keeps_the_engine_its_options_and_the_draws(ranks, run_ranks)
             assert everyones(first) == everyones(second) == list(range(48)) and first != second
         skipping = prepare(accelerator, DataLoader(Made(48, At(5, fail, make=witness)), 4, num_workers=1, max_skips=1))
         assert everyones(lists(skipping)) == [i for i in range(48) if i != 5] and skipping.max_skips == 1
+        unordered = prepare(accelerator, DataLoader(dataset, 4, num_workers=2, in_order=False))
+        assert unordered.in_order is skip_first_batches(unordered, 1).in_order is False
 
         class Stream(torch.utils.data.IterableDataset):
             def __iter__(self):
@@ -181,5 +183,62 @@ def test_datasets_split_follow_the_epoch_and_resume(run_ranks):
                     assert state["streams"][0][1] is not None
                     resumed.load_state_dict(state)
                     assert head + values(resumed) == whole == values(resumed), (options, steps)
+
+            for workers in 0, 2:
+                def make():
+                    stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=8)
+                    return DataLoader(stream, 4, num_workers=workers)
+                loader, resumed = make(), make()
+                head = values(itertools.islice(loader, 3))
+                resumed.load_state_dict(loader.state_dict())
+                assert head + values(resumed) == values(make())
             print("passed")
+    """)
+
+
+def test_trainer_takes_our_options_and_needs_no_mixin_once_installed(run_ranks):
+    run_ranks("""
+        import accelerate, pytest, torch, transformers
+        from loaderpool import get_worker_info, rng
+        from loaderpool.torch import DataLoader, TrainerMixin, adopt, install, prepare
+        from support import Made
+
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+            def forward(self, index, ours, draw):
+                self.seen += zip(index.tolist(), ours.tolist(), draw.tolist())
+                return {"loss": self.weight.sum()}
+
+        def train(kind, bad=None, workers=2, checkpoint=None):
+            def sample(index):
+                assert index != bad
+                return {"index": index, "ours": int(get_worker_info() is not None), "draw": rng().random()}
+            arguments = transformers.TrainingArguments(
+                "out", use_cpu=True, num_train_epochs=2, per_device_train_batch_size=4, save_steps=1, report_to=[],
+                disable_tqdm=True, dataloader_num_workers=workers, dataloader_pin_memory=False,
+            )
+            trainer = kind(Model(), arguments, train_dataset=Made(16, sample))
+            trainer.train(checkpoint)
+            return trainer.model.seen
+
+        class Keyed(TrainerMixin, transformers.Trainer):
+            loaderpool_options = {"seed": 1, "max_skips": 1}
+
+        whole = train(Keyed)
+        assert whole == train(Keyed, workers=1) and len({draw for *_, draw in whole}) == 32
+        assert train(Keyed, checkpoint="out/checkpoint-6") == whole[24:] and len(train(Keyed, bad=3)) == 30
+
+        accelerator = accelerate.Accelerator()
+        for attempt in accelerator.prepare, lambda loader: prepare(accelerator, loader):
+            with pytest.raises(ValueError, match="divide its samples again"):
+                attempt(DataLoader(range(8), seed=0, shard=(0, 2)))
+        theirs = accelerator.prepare(torch.utils.data.DataLoader(Made(4, lambda i: 1 // (i - 1)), 2))
+        assert sum(map(len, adopt(theirs, max_skips=1))) == 3
+
+        install()
+        assert [row[:2] for row in train(transformers.Trainer)] == [row[:2] for row in whole]
+        assert [row[1] for row in train(transformers.Trainer, checkpoint="out/checkpoint-6")] == [1] * 8
+        print("passed")
     """)

@@ -119,3 +119,100 @@ def test_fabric_shards_and_resumes(ranks, run_ranks):
         """,
         ranks,
     )
+
+
+def test_a_fit_goes_on_with_more_data_another_batch_size_or_a_sampler_with_a_private_epoch(run_ranks):
+    run_ranks("""
+        import random, lightning, torch
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from loaderpool.torch import DataLoader
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), {}
+            def training_step(self, batch, _):
+                self.seen.setdefault(self.current_epoch, []).extend(batch.tolist())
+                return self.weight.sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        def fit(loader, epochs, checkpoint=None, **saving):
+            saver, quiet = ModelCheckpoint("run", **saving), dict(enable_progress_bar=False, enable_model_summary=False)
+            trainer = lightning.Trainer(max_epochs=epochs, callbacks=[saver], logger=False, **quiet)
+            trainer.fit(model := Model(), loader, ckpt_path=checkpoint)
+            return model.seen, saver.best_model_path
+
+        for steps in 5, 8:
+            path = fit(DataLoader(range(32), 4, True), 1, every_n_train_steps=steps)[1]
+            for size, batch_size in (40, 4), (32, 8):
+                seen = fit(DataLoader(range(size), batch_size, True), 3, path, save_top_k=0)[0]
+                assert sorted(seen[2]) == list(range(size))
+
+        class Private:
+            _epoch = 0
+            def set_epoch(self, epoch):
+                self._epoch = epoch
+            def __len__(self):
+                return 16
+            def __iter__(self):
+                return iter(random.Random(self._epoch).sample(range(16), 16))
+
+        def make():
+            return DataLoader(range(16), 4, sampler=Private(), num_workers=1)
+        assert fit(make(), 3, fit(make(), 2)[1])[0][2] == fit(make(), 3)[0][2]
+        print("passed")
+    """)
+
+
+def test_ddp_with_shard_and_with_an_adopted_loader(run_ranks):
+    run_ranks(
+        """
+        import lightning, pytest, torch
+        from loaderpool.torch import DataLoader, adopt
+        from support import Made
+        from witness import gather, indices, witness
+
+        class Theirs(torch.utils.data.DataLoader):
+            def __init__(self, dataset, **options):
+                super().__init__(dataset, **options)
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+            def training_step(self, batch, number):
+                self.seen.append(batch.tolist())
+                return self.weight.sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        def fit(loader, **options):
+            quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+            trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet, **options)
+            trainer.fit(model := Model(), loader)
+            return trainer.train_dataloader, sorted(sum(gather(indices(model.seen)), []))
+
+        sharded = DataLoader(Made(11, witness), 2, True, num_workers=1, seed=0, shard="auto")
+        assert fit(sharded, use_distributed_sampler=False)[1] == list(range(11))
+        rebuilt, seen = fit(adopt(Theirs(Made(12, witness), batch_size=2, shuffle=True, num_workers=1), seed=4))
+        assert seen == list(range(12)) and isinstance(rebuilt, Theirs) and rebuilt.state_dict() and rebuilt.seed == 4
+
+        class Scaled(torch.utils.data.DataLoader):
+            def __init__(self, dataset, scale, **options):
+                super().__init__(dataset, **{**options, "collate_fn": lambda rows: scale * torch.stack(rows)})
+
+        def in_a_hook(self):
+            loader = adopt(Scaled(Made(4, witness), 100, num_workers=1), seed=1)
+            loader.seed = 9
+            return loader
+
+        Model.train_dataloader = in_a_hook
+        rebuilt, seen = fit(None)
+        assert seen == [0, 100, 200, 300] and rebuilt.seed == 9
+        with pytest.raises(ValueError, match="use_distributed_sampler=False"):
+            fit(sharded)
+        print("passed")
+        """,
+        2,
+    )

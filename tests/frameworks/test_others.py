@@ -51,3 +51,20 @@ def test_the_profiler_shows_the_usual_labels(run_ranks):
             assert counts[f"enumerate(DataLoader)#{name}DataLoaderIter.__next__"] == 4, counts
         print("passed")
     """)
+
+
+def test_a_hugging_face_table_gives_torchs_batches_by_whole_columns(run_ranks):
+    run_ranks("""
+        import datasets, torch
+        from loaderpool.torch import DataLoader
+        from support import assert_same
+        numbers = {"ids": [[i, i + 1, 2] for i in range(21)], "label": range(21), "weight": [i / 2 for i in range(21)]}
+        for columns, quick in (numbers, True), ({**numbers, "text": ["a"] * 21}, False):
+            table = datasets.Dataset.from_dict(columns).with_format("torch")
+            for workers in 0, 1:
+                kinds = DataLoader, torch.utils.data.DataLoader
+                loaders = [kind(table, 4, True, num_workers=workers) for kind in kinds]
+                assert_same(*[(torch.manual_seed(0), list(loader))[1] for loader in loaders])
+                assert bool(loaders[0].stats().shortcut) == quick
+        print("passed")
+    """)

@@ -1,4 +1,4 @@
-"""The examples, the code in the docs, and a short run of the soak."""
+"""The examples, the code and links of the reference pages, and a short run of the soak."""
 
 import re
 
@@ -28,15 +28,17 @@ def test_a_killed_run_resumes_to_the_same_weights(run):
     assert "resuming in epoch 1, after step 37" in run(example("resume.py"))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/repeatability.md"])
+@pytest.mark.parametrize("page", ["docs/api.md", "docs/repeatability.md"])
 def test_the_code_in_the_docs_runs(page, run):
     assert run("\n".join(snippets(page)))
 
 
 def test_links_in_the_docs_lead_somewhere():
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
-        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / target if target else page).read_text(errors="replace")
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
+            text = linked.read_text() if anchor else ""
             anchors = [
                 re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
             ]

@@ -1,63 +1,113 @@
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 
 from launching import ROOT
 
 import loaderpool
+import loaderpool.ray
 import loaderpool.torch
 
-# Each module may import only from its own layer and those before it.
-LAYERS = [
-    "_native _errors _checks _weak _order _protocol _messages _scheduler _stats _state _samplers _calendar _options",
-    "_bridge _info _random _tree _plain _stateful _draws _feed",
-    "_codec _collate _collator _remote _reply _threads _fetch _fetch_map _fetch_stream _shared_list",
-    "_arena _slabs _handover _process _shutdown _worker _worker_life",
-    "_pool _inline _pinning",
-    "_plan _sources _sampler_source _progress _faults _epoch",
-    "_engine _iterator _base _loader",
-    "torch __init__",
-]
+CORE = ["_pipeline", "_pools", "_worker", "_order", "_batch", "_common", "_native"]
+# What each package may import. The public face is the modules at the top.
+ARROWS = {
+    "torch": {"face", *CORE},
+    "face": set(CORE),
+    "ray": {"_pools", "_worker", "_batch", "_common", "_native"},
+    "_pipeline": set(CORE[1:]),
+    "_pools": {"_worker", "_batch", "_common", "_native"},
+    "_worker": {"_batch", "_common", "_native"},
+    "_order": {"_common", "_native"},
+    "_batch": {"_common", "_native"},
+    "_common": {"_native"},
+    "_native": set(),
+    "_startup": set(),
+}
 
 
-def imports():
+def modules():
+    """Each one's package, name, syntax tree, and all that it imports, by full name."""
     for path in (ROOT / "loaderpool").rglob("*.py"):
-        names = set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        *folder, name = path.relative_to(ROOT).with_suffix("").parts
+        tree, names = ast.parse(path.read_text()), set()
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                names |= {f"{node.module}.{alias.name}" for alias in node.names}
-        yield path.relative_to(ROOT / "loaderpool").parts[0].removesuffix(".py"), names
+                base = ".".join([*folder[: len(folder) * node.level], *filter(None, [node.module])])
+                names |= {f"{base}.{alias.name}" for alias in node.names}
+        yield folder[1] if folder[1:] else "face", ".".join([*folder, name]), tree, names
 
 
-def test_imports_flow_one_way():
-    layer = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    graph = {}
-    for module, names in imports():
-        ours = {name.split(".")[1] for name in names if name.startswith("loaderpool.")} - {module}
-        assert all(layer[other] <= layer[module] for other in ours), module
-        graph.setdefault(module, set()).update(ours)
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(layer)
+def test_imports_follow_the_arrows_and_use_only_a_packages_interface():
+    for package, module, _, names in modules():
+        for _, other, *rest in (name.split(".") for name in names if name.startswith("loaderpool.")):
+            if (module, other) == ("loaderpool._base", "torch"):  # once the program has imported torch itself
+                continue
+            other = other if other in ARROWS else "face"
+            assert other in {package, *ARROWS[package]}, (module, other)
+            assert other in (package, "face", "_native") or len(rest) == 1, (module, other, rest)
+
+
+def test_no_modules_import_each_other():
+    everything = {module: names for _, module, _, names in modules()}
+    graph = {
+        module: {other for other in everything for name in names if f"{name}.".startswith(f"{other}.")}
+        for module, names in everything.items()
+    }
+    assert sum(map(len, graph.values())) > len(graph)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_tests_mirror_the_packages():
+    assert {package[1:] for package in CORE} <= {path.name for path in (ROOT / "tests").iterdir()}
+
+
+def test_private_names_and_fork_hooks_each_have_one_place():
+    foreign = sys.stdlib_module_names | {"torch"}
+    for _, module, tree, names in modules():
+        dotted = {
+            ast.unparse(node)
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Attribute) and "(" not in ast.unparse(node)
+        }
+        imported = {name.split(".")[0] for name in names} & foreign
+        private = {
+            name
+            for name in names | dotted
+            if name.split(".")[0] in imported and re.match(r"([\w.]*\.)?_[a-zA-Z]", name)
+        }
+        assert private <= {"os._exit", "sys._getframe"} or module.endswith(("._private", ".cpython")), (module, private)
+        assert "os.register_at_fork" not in dotted or module == "loaderpool._pipeline.forks"
+
+
+def test_the_pipeline_never_asks_what_it_has():
+    classes = "(Feed|Keyed|Stock|Stream|Sampler|Inline|Process|Ray)(Source|Randomness|Seeds|Pool)"
+    concrete = rf"\b{classes}\b|\.(kind|mode|role)\b [=!i]"
+    for path in (ROOT / "loaderpool/_pipeline").glob("*.py"):
+        assert not re.search(concrete, path.read_text()), path
 
 
 def test_the_core_imports_only_numpy(run):
-    for module, names in imports():
+    for package, module, _, names in modules():
         foreign = {name.split(".")[0] for name in names} - sys.stdlib_module_names
-        assert module == "torch" or foreign <= {"loaderpool", "numpy", "typing_extensions"}, module
+        assert package == "torch" or foreign <= {"loaderpool", "numpy", "cloudpickle", "typing_extensions", package}, (
+            module
+        )
     run("""
         import sys, loaderpool
         loader = loaderpool.Loader(range(9), 2, True, num_workers=2, pin_memory=True)
         assert len(list(loader)) == 5 and loader.state_dict() and str(loader.stats())
-        assert not {"torch", "typing_extensions"} & set(sys.modules)
+        assert not {"torch", "ray", "typing_extensions"} & set(sys.modules)
     """)
 
 
 def test_nothing_else_is_public():
-    for package in loaderpool, loaderpool.torch:
-        assert {name for name in vars(package) if not name.startswith("_")} - {"torch"} == set(package.__all__)
-    methods = {"close", "load_state_dict", "set_epoch", "state_dict", "stats"}
+    for package in loaderpool, loaderpool.torch, loaderpool.ray:
+        assert {name for name in vars(package) if not name.startswith("_")} - {"torch", "ray"} == set(package.__all__)
+    methods = {"close", "last_batch", "load_state_dict", "replay", "set_epoch", "state_dict", "stats"}
     assert {name for name in dir(loaderpool.Loader) if not name.startswith("_")} == methods
     for loader in loaderpool.Loader([1]), loaderpool.torch.DataLoader([1]):
         assert {name for name in dir(iter(loader)) if not name.startswith("_")} == set()

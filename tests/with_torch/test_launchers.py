@@ -5,7 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from launching import LOOPBACK, torchrun
+
+from loaderpool import Loader
 
 MPIEXEC = (Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable)
 
@@ -33,7 +36,7 @@ def test_mpiexec_ends_silently_with_batches_in_flight(method, run):
 
 def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
     source = """
-        import json, warnings, pytest, torch, torch.distributed as dist
+        import json, time, warnings, pytest, torch, torch.distributed as dist
         from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
         from loaderpool import Loader, rng
         from loaderpool.torch import DataLoader
@@ -81,6 +84,7 @@ def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
         else:
             first_ranks_state(lambda: DataLoader(Counting()))
         json.dump(gather(seen), open(f"seen{rank}.json", "w"))
+        time.sleep(1)  # torch 2.6 may hang if gloo is still freeing what it has gathered
         dist.destroy_process_group()
     """
     run(source, launcher=torchrun(), env=LOOPBACK, quiet=False)
@@ -110,3 +114,12 @@ def test_the_file_system_sharing_strategy_and_closed_descriptors(run):
         with pytest.raises(WorkerDiedError, match="a descriptor was closed"):
             load(lambda: os.closerange(3, 4096))
     """)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_dataset_that_pickles_as_a_temporary_tensor(method):
+    generator = torch.Generator().manual_seed(3)
+    loader = Loader(
+        [generator], None, num_workers=1, collate_fn=torch.Generator.get_state, multiprocessing_context=method
+    )
+    assert torch.equal(next(iter(loader)), generator.get_state())

@@ -123,19 +123,62 @@ def test_without_pin_memory_nothing_calls_cuda(run):
 def test_a_new_validation_iterator_at_every_step_stays_flat(run):
     run("""
         import threading, torch
-        from loaderpool.torch import DataLoader, _pinner
+        from loaderpool.torch import DataLoader
+        from loaderpool._pipeline import Stage
         from support import *
-        _pinner.make_pinner = lambda device: _pinner.TorchPinner(torch.empty_like, int)
-        train = DataLoader(Made(1000, image), num_workers=2, pin_memory=True)
-        valid = DataLoader(Made(50, image), 2, num_workers=1, pin_memory=True)
+
+        class Copying(Stage):
+            def convert(self, part):
+                return part.clone() if isinstance(part, torch.Tensor) else NotImplemented
+
+        class Staged(DataLoader):
+            def _lp_stages(self):
+                return lambda: [Copying()]
+
+        train = Staged(Made(1000, image), num_workers=2, pin_memory=True)
+        valid = Staged(Made(50, image), 2, num_workers=1, pin_memory=True)
         readings = []
         for step, batch in enumerate(train):
             assert check_images(batch) == [step] and check_images(next(iter(valid))) == [0, 1]
             if step % 50 == 25:
-                assert threading.active_count() == 2 and len(descendants()) == 2
+                assert threading.active_count() == 2 and eventually(lambda: len(descendants()) == 2, 5)
                 readings.append((len(descriptors()), kilobytes("RssAnon")))
         early, late = (map(max, zip(*half)) for half in (readings[:10], readings[10:]))
         assert all(after <= before + slack for before, after, slack in zip(early, late, (8, 8192))), readings
+    """)
+
+
+def test_the_thread_uses_one_torch_thread_and_leaves_the_loops_alone(allocator):
+    class Asks:
+        def pin_memory(self):
+            return torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    assert list(DataLoader([0], collate_fn=lambda _: Asks(), pin_memory=True)) == [1]
+    assert torch.get_num_threads() == before
+
+
+def test_the_program_may_end_while_the_thread_is_inside_torch(run):
+    run("""
+        import threading, time, torch
+        from loaderpool._pipeline import Stage
+        from loaderpool.torch import DataLoader
+
+        class Busy(Stage):
+            def convert(self, part):
+                inside.set()
+                deadline = time.monotonic() + 1
+                while time.monotonic() < deadline:
+                    torch.ones(300, 300) @ torch.ones(300, 300)
+
+        class Staged(DataLoader):
+            def _lp_stages(self):
+                return lambda: [Busy()]
+
+        inside, iterator = threading.Event(), None
+        iterator = iter(Staged(range(9), num_workers=1, pin_memory=True))
+        assert inside.wait(30)
+        del iterator
     """)
 
 

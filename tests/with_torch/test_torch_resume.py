@@ -1,5 +1,6 @@
 """Keyed mode and resuming in DataLoader."""
 
+import copy
 import io
 import itertools
 import json
@@ -205,3 +206,58 @@ def test_a_persistent_loaders_state_follows_its_batch_size():
         list(loader)
         loader.batch_sampler.batch_size = 4
         assert len(next(iter(loader))) == loader.state_dict()["batch_size"] == 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_closing_while_the_sampler_starts_is_not_overlooked(workers):
+    class Buckets:
+        closes = True
+
+        def __iter__(self):
+            if self.closes:
+                loader.close()
+            return iter([[0], [1]])
+
+    loader = DataLoader(range(2), batch_sampler=Buckets(), num_workers=workers, collate_fn=list)
+    with pytest.raises(RuntimeError, match="was closed"):
+        list(loader)
+    loader.batch_sampler.closes = False
+    assert list(loader) == [[0], [1]]
+
+
+def test_closing_as_a_persistent_loader_is_asked_for_an_epoch_still_gives_an_iterator(monkeypatch):
+    plan = DataLoader._lp_plan
+    with DataLoader(range(2), num_workers=1, persistent_workers=True, collate_fn=list) as loader:
+        first = list(loader)
+        monkeypatch.setattr(DataLoader, "_lp_plan", lambda self: (self.close(), plan(self))[1])
+        assert list(loader) == first
+
+
+@pytest.mark.parametrize("interrupts", [False, True])
+@pytest.mark.parametrize("kind", ["torchdata", "torchdata's distributed", "own generator", "weighted"])
+def test_a_state_after_a_stop_during_the_first_prefetch_is_at_the_first_batch(kind, interrupts):
+    class Stopping(stock.BatchSampler):
+        stops = False
+
+        def __iter__(self):
+            for number, indices in enumerate(super().__iter__()):
+                if self.stops and number == 2:
+                    if interrupts:
+                        raise KeyboardInterrupt
+                    loader.close()
+                yield indices
+
+    def make(sampler, seed):
+        torch.manual_seed(seed)
+        return DataLoader(range(10), batch_sampler=Stopping(sampler, 2, False), num_workers=2, collate_fn=list)
+
+    sampler, another = (SAMPLERS[kind]()["sampler"] for _ in range(2))
+    unbroken = make(copy.deepcopy(sampler), 0)
+    _, expected = list(unbroken), list(unbroken)
+    list(loader := make(sampler, 0))
+    loader.batch_sampler.stops = True
+    with pytest.raises(KeyboardInterrupt if interrupts else RuntimeError):
+        iter(loader)
+    state = loader.state_dict()
+    (resumed := make(another, 1)).load_state_dict(state)
+    assert list(resumed) == expected

@@ -1,16 +1,19 @@
 from libc.stdint cimport int64_t
 
 cdef extern from "board.h":
-    enum: LP_MAX_THREADS, LP_FETCH, LP_COLLATE
+    enum: LP_MAX_THREADS, LP_IDLE, LP_FETCH, LP_COLLATE, LP_PICKLE
     ctypedef struct lp_slot:
         int64_t thread, offset
     ctypedef struct lp_board:
-        int64_t stop, oldest_wanted, stage, generation, task, signal, crashed_thread, lost_socket
+        int64_t stop, oldest_wanted, phase, generation, task, steps, reporter, signal, crashed_thread, lost_socket
+        int64_t finished
         lp_slot *slots
 
 cdef class Board:
     cdef lp_board *fields
     cdef object memory
     cdef int owner
+    cdef list suspects(self)
+    cpdef start_task(self, int64_t generation, int64_t number)
     cpdef check_owner(self)
     cdef int check_wanted(self) except -1

@@ -1,8 +1,9 @@
 """The board on which a worker says what it is doing, and the per-sample loop that keeps it current."""
 
+cimport cython
 from libc.stdint cimport int64_t
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
+from loaderpool._native.clock cimport now
 from loaderpool._native.memory cimport Region, own_pid
 
 from threading import get_native_id
@@ -15,12 +16,7 @@ class Abandoned(BaseException):
     pass
 
 
-cdef inline double now() noexcept:
-    cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + time.tv_nsec * 1e-9
-
-
+@cython.final
 cdef class Board:
     def __cinit__(self, Region shared=None):
         if shared is None:
@@ -52,26 +48,43 @@ cdef class Board:
         self.fields.oldest_wanted = generation
 
     @property
-    def stage(self):
-        return self.fields.stage
+    def phase(self):
+        return self.fields.phase
 
-    @stage.setter
-    def stage(self, int64_t stage):
-        self.fields.stage = stage
+    @phase.setter
+    def phase(self, int64_t phase):
+        self.fields.phase = phase
 
     @property
-    def task(self):
-        return self.fields.generation, self.fields.task
+    def steps(self):
+        return self.fields.steps
 
-    def start_task(self, int64_t generation, int64_t number):
+    @steps.setter
+    def steps(self, int64_t steps):
+        self.fields.steps = steps
+
+    @property
+    def reporter(self):
+        return self.fields.reporter
+
+    @reporter.setter
+    def reporter(self, int64_t thread):
+        self.fields.reporter = thread
+
+    cpdef start_task(self, int64_t generation, int64_t number):
+        self.fields.steps += 1
         self.fields.generation, self.fields.task = generation, number
         self.fields.slots[0].offset = -1
         self.check_wanted()
-        self.fields.stage = LP_FETCH
+        self.fields.phase = LP_FETCH
 
     @property
     def signal(self):
         return self.fields.signal
+
+    @property
+    def finished(self):
+        return bool(self.fields.finished)
 
     @property
     def lost_socket(self):
@@ -80,7 +93,16 @@ cdef class Board:
     def report_lost_socket(self):
         self.fields.lost_socket = 1
 
-    def suspects(self):
+    def read(self):
+        # The worker may be running, and a sample of one task must not be taken for another's.
+        for _ in range(100):
+            steps = self.fields.steps
+            seen = self.fields.phase, (self.fields.generation, self.fields.task), steps, self.suspects()
+            if steps == self.fields.steps:
+                break
+        return seen
+
+    cdef list suspects(self):
         cdef lp_slot slot
         cdef list offsets = []
         for i in range(LP_MAX_THREADS + 1):
@@ -92,11 +114,13 @@ cdef class Board:
         return sorted(offsets)
 
 
+@cython.final
 cdef class Cursor:
     cdef Board board
     cdef lp_slot *slot
-    cdef public double slow_from
+    cdef public double slow_from, fetching
     cdef readonly list slow
+    cdef public Py_ssize_t taken
 
     def __cinit__(self, Board board not None, int slot):
         if not 0 <= slot <= LP_MAX_THREADS:
@@ -115,13 +139,14 @@ cdef class Cursor:
 
     cdef inline double enter(self, int64_t offset) except -1:
         self.board.check_wanted()
-        self.board.fields.stage = LP_FETCH
+        self.board.fields.phase = LP_FETCH
         self.slot.offset = offset
         return now()
 
     cdef inline int leave(self, double started) except -1:
         cdef double seconds = now() - started
         self.board.check_owner()
+        self.fetching += seconds
         if seconds > self.slow_from:
             self.slow.append((seconds, self.slot.offset))
         self.slot.offset = -1
@@ -137,7 +162,7 @@ cdef class Cursor:
         cdef Py_ssize_t offset
         for offset in range(start, stop):
             sample = self.fetch(dataset, keys[offset], offset)
-            self.board.fields.stage = LP_COLLATE
+            self.board.fields.phase = LP_COLLATE
             add(sample)
             # The allocator can then give the next sample the same, warm memory.
             sample = None
@@ -145,6 +170,7 @@ cdef class Cursor:
     def read_run(self, iterator, Py_ssize_t count, add):
         cdef Py_ssize_t offset
         cdef double started
+        self.taken = 0
         for offset in range(count):
             started = self.enter(offset)
             # The cursor stands for "no more", since no stream can hold it.
@@ -152,8 +178,9 @@ cdef class Cursor:
             if sample is self:
                 self.slot.offset = -1
                 return offset
+            self.taken += 1
             self.leave(started)
-            self.board.fields.stage = LP_COLLATE
+            self.board.fields.phase = LP_COLLATE
             add(sample)
             sample = None
         return count

@@ -31,7 +31,7 @@ cdef extern from "fdpass.h" nogil:
     ssize_t lp_receive(int socket, char *into, size_t size, int *fd)
 
 cdef enum:
-    MAX_WORDS = 7
+    MAX_WORDS = 9
     READ_SIZE = 65536
 
 cdef struct Header:
@@ -154,10 +154,12 @@ cdef class Channel:
             if self.blocking:
                 PyErr_CheckSignals()
 
-    def receive(self, bint drain=False):
+    def receive(self, bint drain=False, double seconds=-1):
         cdef list frames = []
         cdef ssize_t got
         while not self.ended:
+            if self.blocking and not self.await_input(seconds):
+                break
             got = self.read()
             self.parse(frames)
             if self.blocking:
@@ -167,18 +169,21 @@ cdef class Channel:
                 break
         return frames
 
+    cdef bint await_input(self, double seconds) except -1:
+        # A thread asleep in recvmsg is also woken, in vain, whenever the peer reads what it sent.
+        cdef pollfd readable
+        cdef int found, milliseconds = -1 if seconds < 0 else <int>(seconds * 1000)
+        readable.fd, readable.events = self.socket.fd, POLLIN
+        with nogil:
+            found = poll(&readable, 1, milliseconds)
+        if found < 0:
+            PyErr_CheckSignals()
+        return found != 0
+
     cdef ssize_t read(self) except -1:
         cdef int fd, reason
         cdef ssize_t got
-        cdef pollfd readable
         self.make_room()
-        if self.blocking:
-            # A thread asleep in recvmsg is also woken, in vain, whenever the peer reads what it sent.
-            readable.fd, readable.events = self.socket.fd, POLLIN
-            with nogil:
-                got = poll(&readable, 1, -1)
-            if got < 0:
-                PyErr_CheckSignals()
         got = lp_receive(self.socket.fd, self.inbox + self.stop, self.capacity - self.stop, &fd)
         reason = errno
         if got > 0:
@@ -278,10 +283,13 @@ def wait(tuple watched not None, double seconds):
             PyErr_CheckSignals()
             return ready
         for i in range(count):
+            item = watched[i]
+            if ((<Channel>item).socket if type(item) is Channel else <Descriptor>item).fd < 0:
+                continue  # another thread has closed it meanwhile, and its number may be some other file's
             if fds[i].revents & POLLNVAL:
                 fail("poll", EBADF)
             if fds[i].revents:
-                ready.append(watched[i])
+                ready.append(item)
         return ready
     finally:
         free(fds)

@@ -11,6 +11,7 @@ cdef extern from "copy.h" nogil:
     int64_t lp_view_bytes(const lp_view *view)
     bint lp_view_is_contiguous(const lp_view *view)
     bint lp_view_is_dense(const lp_view *view)
+    bint lp_view_overlaps(const lp_view *view)
     void lp_view_set_contiguous(lp_view *view)
     void lp_copy_bytes(char *to, const char *source, int64_t size, int64_t batch_size)
     void lp_copy_compact(char *to, const lp_view *source, int64_t batch_size)
@@ -21,15 +22,24 @@ cdef enum:
     OTHER_DTYPE = 255  # an array whose dtype has to travel beside it
     FIRST_TENSOR = 256  # plus an index into the table of torch's dtypes
 
-cdef class Sketch:
+cdef class LeafToSend:
     cdef lp_view view
     cdef int code
     cdef object owner
 
+cdef class Deferred:
+    cdef lp_view view
+    cdef int code
+    cdef readonly object model
+    cdef void write(self, char *to, int64_t batch_size) noexcept
+
+cdef bint knows_tensors() noexcept
 cdef int inspect(object value, lp_view *view) except -2
 cdef int inspect_array(object array, lp_view *view) except -2
+cdef int inspect_rows(object value, lp_view *view) except -2
+cdef bint needs_reducer(object leaf, int code, const lp_view *view) except -1
 cdef int as_tensor_code(int code) noexcept
-cdef object carrier(int code)
+cdef object numpy_dtype(int code)
 cdef object leaf_over(int code, object dtype, lp_view *view, object owner)
 cdef object copy_of(int code, object dtype, lp_view *view)
 cdef object empty_leaf(int code, lp_view *view)

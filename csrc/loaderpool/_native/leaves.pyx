@@ -38,6 +38,8 @@ cdef extern from "tensor_abi.h":
 
 cnp.import_array()
 
+cdef object memmap = np.memmap
+
 cdef enum:
     # Below this, handing over the GIL costs more than the copy.
     NOGIL_BYTES = 8192
@@ -45,7 +47,8 @@ cdef enum:
 
 cdef object ndarray = np.ndarray
 cdef object tensor_type = None
-cdef object from_numpy, to_capsule, empty_tensor, is_neg
+cdef object is_shared = None
+cdef object from_numpy, to_capsule, empty_tensor, cpu, is_neg
 cdef lp_tensor_exchange *exchange = NULL
 cdef list tensor_dtypes = []  # (torch's dtype, the NumPy dtype that carries its bytes, whether they differ)
 cdef dict tensor_codes = {}
@@ -54,15 +57,23 @@ cdef int[NUMBER_TYPES] tensor_code_of_number  # 0 where torch has no such dtype
 cdef int64_t[256] tensor_itemsizes
 
 
-def use_torch(tensor, dtypes, wrap, export, empty, exchange_capsule):
-    global tensor_type, from_numpy, to_capsule, empty_tensor, exchange, is_neg
-    from_numpy, to_capsule, empty_tensor, is_neg = wrap, export, empty, tensor.is_neg
+cdef class Deferred:
+    cdef void write(self, char *to, int64_t batch_size) noexcept:
+        """In C order, whatever the strides of `view`."""
+
+    def make(self):
+        raise NotImplementedError
+
+
+def use_torch(tensor, dtypes, wrap, export, empty, device, exchange_capsule):
+    global cpu, tensor_type, from_numpy, to_capsule, empty_tensor, exchange, is_neg
+    from_numpy, to_capsule, empty_tensor, cpu, is_neg = wrap, export, empty, device, tensor.is_neg
     tensor_dtypes[:] = dtypes
     for i, (dtype, carried_as, differs) in enumerate(dtypes):
         tensor_codes[dtype] = FIRST_TENSOR + i
         tensor_itemsizes[i] = carried_as.itemsize
         for number in range(NUMBER_TYPES):
-            if not differs and is_number(number) and carrier(number) == carried_as:
+            if not differs and is_number(number) and numpy_dtype(number) == carried_as:
                 tensor_code_of_number[number] = FIRST_TENSOR + i
     exchange = NULL
     if PyCapsule_IsValid(exchange_capsule, "dlpack_exchange_api"):
@@ -72,10 +83,19 @@ def use_torch(tensor, dtypes, wrap, export, empty, exchange_capsule):
     tensor_type = tensor
 
 
+cdef bint knows_tensors() noexcept:
+    return tensor_type is not None
+
+
+def watch_shared(test):
+    global is_shared
+    is_shared = test
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
-cdef class Sketch:
+cdef class LeafToSend:
     """Stands for a leaf that is only going to be sent, and so needn't be built."""
 
 
@@ -89,7 +109,7 @@ cdef int as_tensor_code(int code) noexcept:
     return tensor_code_of_number[code] if is_number(code) and tensor_code_of_number[code] else NOT_A_LEAF
 
 
-cdef object carrier(int code):
+cdef object numpy_dtype(int code):
     if code >= FIRST_TENSOR:
         if code - FIRST_TENSOR < len(tensor_dtypes):
             return (<tuple>tensor_dtypes[code - FIRST_TENSOR])[1]
@@ -103,9 +123,9 @@ cdef int inspect(object value, lp_view *view) except -2:
         return inspect_array(value, view)
     if type(value) is tensor_type:
         return inspect_tensor(value, view)
-    if type(value) is Sketch:
-        view[0] = (<Sketch>value).view
-        return (<Sketch>value).code
+    if type(value) is LeafToSend:
+        view[0] = (<LeafToSend>value).view
+        return (<LeafToSend>value).code
     return NOT_A_LEAF
 
 
@@ -174,11 +194,27 @@ cdef int inspect_tensor(object tensor, lp_view *view) except -2:
             view.strides[axis] = raw.strides[axis] * view.itemsize
     if raw.strides == NULL:
         lp_view_set_contiguous(view)
+    elif exchange == NULL and any([view.shape[axis] < 2 for axis in range(raw.ndim)]):
+        # Older exports give 1 for the stride of such an axis, which makes torch take it for channels-last.
+        for axis, stride in enumerate(tensor.stride()):
+            view.strides[axis] = stride * view.itemsize
     view.data = NULL if raw.data == NULL else raw.data + raw.byte_offset
     cdef int64_t size = lp_view_bytes(view)
     if size < 0 or (size and view.data == NULL) or is_more_than_its_bytes(tensor, &raw, view):
         return NOT_A_LEAF
     return code
+
+
+cdef int inspect_rows(object value, lp_view *view) except -2:
+    """Also takes a memory map, whose rows stack into a plain array."""
+    return inspect_array(value, view) if type(value) is memmap else inspect(value, view)
+
+
+cdef bint needs_reducer(object leaf, int code, const lp_view *view) except -1:
+    """Whether copying a tensor's elements would blow up its size, or part it from memory that it shares."""
+    if code < FIRST_TENSOR or type(leaf) is LeafToSend:
+        return False
+    return lp_view_overlaps(view) or (is_shared is not None and is_shared(leaf))
 
 
 cdef object new_array(object dtype, lp_view *view, char *data):
@@ -217,7 +253,7 @@ cdef object copy_of(int code, object dtype, lp_view *view):
 cdef object empty_array(int code, lp_view *view):
     """Like empty_leaf, but an array even for a tensor's code."""
     lp_view_set_contiguous(view)
-    array = new_array(carrier(code), view, NULL)
+    array = new_array(numpy_dtype(code), view, NULL)
     view.data = <char *>cnp.PyArray_DATA(array)
     return array
 
@@ -227,7 +263,8 @@ cdef object empty_leaf(int code, lp_view *view):
     if code < FIRST_TENSOR:
         return empty_array(code, view)
     shape = [view.shape[axis] for axis in range(view.ndim)]
-    leaf = empty_tensor(shape, (<tuple>tensor_dtypes[code - FIRST_TENSOR])[0])
+    # torch parses a shape quicker from single numbers.
+    leaf = empty_tensor(*(shape or [()]), dtype=(<tuple>tensor_dtypes[code - FIRST_TENSOR])[0], device=cpu)
     if inspect(leaf, view) != code:
         raise TypeError(f"an allocator returned a {type(leaf).__name__} that has no plain memory")
     return leaf
@@ -251,6 +288,11 @@ cdef void copy_out(char *to, const lp_view *view, bint keep_layout, int64_t batc
 def is_leaf(value):
     cdef lp_view view
     return inspect(value, &view) != NOT_A_LEAF
+
+
+def overlaps(value):
+    cdef lp_view view
+    return inspect(value, &view) != NOT_A_LEAF and lp_view_overlaps(&view)
 
 
 def leaf_bytes(leaf):
@@ -277,7 +319,7 @@ def copy_to_region(leaf, allocate):
     if not dense:
         lp_view_set_contiguous(&view)
     view.data = region.data
-    return leaf_over(code, leaf.dtype if code == OTHER_DTYPE else carrier(code), &view, region)
+    return leaf_over(code, leaf.dtype if code == OTHER_DTYPE else numpy_dtype(code), &view, region)
 
 
 def copy_into(target, source):

@@ -3,11 +3,15 @@
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
-from libc.stdint cimport uint64_t
-from posix.mman cimport munmap
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.string cimport memcpy
+from posix.mman cimport MADV_REMOVE, madvise, munmap
 from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport _SC_PAGE_SIZE, sysconf
 
 from loaderpool._native.descriptor cimport Descriptor, fail
+
+import numpy as np
 
 cdef extern from "slab.h" nogil:
     enum: LP_SLAB_HEADER, LP_SLAB_FREE, LP_SLAB_BUSY, LP_SLAB_GONE
@@ -43,6 +47,19 @@ cdef class Region:
 
     cdef void share(self) noexcept:
         """Called before arrays over this memory are handed to the user."""
+
+
+cdef class Copy(Region):
+    cdef object memory
+
+    def __cinit__(self, const unsigned char[::1] source not None):
+        # NumPy's allocator asks for huge pages, which makes fresh memory several times cheaper to fill.
+        cdef unsigned char[::1] memory = np.empty(source.shape[0] + LP_SLAB_HEADER, np.uint8)
+        self.memory, self.size = memory, source.shape[0]
+        self.data = <char *>&memory[0] + (-<uintptr_t>&memory[0]) % LP_SLAB_HEADER  # aligned as in a slab
+        if self.size:
+            with nogil:
+                memcpy(self.data, &source[0], self.size)
 
 
 cdef class Mapping(Region):
@@ -92,6 +109,12 @@ cdef class Slab(Mapping):
             self.faulted = size
             with nogil:
                 lp_prefault(self.base, LP_SLAB_HEADER + size)
+
+    def empty(self):
+        cdef size_t page = sysconf(_SC_PAGE_SIZE)  # the first one holds the state
+        if self.base != NULL and self.length > page:
+            madvise(self.base + page, self.length - page, MADV_REMOVE)
+        self.faulted = 0
 
     def reclaim(self):
         if self.state == LP_SLAB_BUSY and not self.leased:

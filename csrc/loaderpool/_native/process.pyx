@@ -1,14 +1,18 @@
 """Signals, the lifeline and the allocator."""
 
-cimport cython
-from cpython.exc cimport PyErr_SetInterrupt
 from cpython.pylifecycle cimport Py_IsInitialized
-from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.errno cimport errno
 from libc.stdint cimport uint64_t
+from posix.unistd cimport _exit
 
 from loaderpool._native.board cimport Board, lp_board
 from loaderpool._native.descriptor cimport Descriptor, fail
+
+import threading
+
+cdef extern from "Python.h":
+    int Py_AddPendingCall(int (*call)(void *) except -1, void *argument)
 
 cdef extern from "signals.h":
     uint64_t lp_survived_signals()
@@ -16,10 +20,13 @@ cdef extern from "signals.h":
     int lp_add_signal_stack()
     void lp_hold_interrupt()
     void lp_release_interrupt()
+    bint lp_interrupt_is_held()
 
 cdef extern from "process.h" nogil:
     int lp_pidfd_signal(int pidfd, int number)
+    int lp_thread_signal(int pid, int thread, int number)
     int lp_arm_lifeline(int read_end, int pid)
+    int lp_close_all_but(int fd)
     void lp_keep_heap()
     void lp_trim_heap()
 
@@ -44,9 +51,22 @@ def signal_through(Descriptor handle not None, int number):
         fail("pidfd_send_signal", errno)
 
 
+def signal_thread(int pid, int thread, int number):
+    if lp_thread_signal(pid, thread, number) < 0:
+        fail("tgkill", errno)
+
+
 def arm_lifeline(Descriptor read_end not None, int pid):
     if lp_arm_lifeline(read_end.fd, pid) < 0:
         fail("fcntl", errno)
+
+
+def announce_and_exit(Board board not None, Descriptor lifeline not None, int code):
+    # Files go first, so that their locks are free once the main process goes on. The GIL keeps other threads off them.
+    if code == 0 and lifeline.fd > 0 and lifeline.intact() and lp_close_all_but(lifeline.fd) == 0:
+        board.fields.finished = 1
+        lifeline.close()
+    _exit(code)
 
 
 def keep_heap():
@@ -66,6 +86,10 @@ def release_interrupt():
     lp_release_interrupt()
 
 
+def interrupt_is_held():
+    return lp_interrupt_is_held()
+
+
 def uninterrupted(action):
     lp_hold_interrupt()
     try:
@@ -74,28 +98,31 @@ def uninterrupted(action):
         lp_release_interrupt()
 
 
-@cython.no_gc
-cdef class Guard:
-    # A finalizer written in Python would print a Ctrl-C as "Exception ignored", and lose it.
-    # Being invisible to the collector keeps the action whole when the guard's owner dies in a cycle.
+cdef int raise_now(void *pending) except -1:
+    error = <object>pending
+    Py_DECREF(error)
+    raise error
+
+
+cdef class Finalizer:
+    # A finalizer written in Python would print a signal handler's exception as "Exception ignored", and lose it.
     cdef object action
 
     def __cinit__(self, action):
         self.action = action
 
-    def __dealloc__(self):
-        cdef bint interrupted = False
+    def __del__(self):
         # Once the interpreter is being torn down, the exit hook has done the work.
         if self.action is None or not Py_IsInitialized():
             return
         lp_hold_interrupt()
         try:
-            try:
-                self.action()
-            except KeyboardInterrupt:  # it came just before the hold
-                interrupted = True
-                self.action()
+            self.action()
+        except BaseException as error:
+            self.action()  # the first try may not even have begun
+            if threading.get_ident() != threading.main_thread().ident:
+                raise
+            Py_INCREF(error)
+            Py_AddPendingCall(raise_now, <void *>error)
         finally:
             lp_release_interrupt()
-            if interrupted:
-                PyErr_SetInterrupt()

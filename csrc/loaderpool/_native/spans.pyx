@@ -1,6 +1,6 @@
-"""The layout of a message: the leaves' bytes, a table of spans, a pickle, and a trailer.
+"""The layout of a message: the leaves' bytes, a table of spans, the structure, and a trailer.
 
-The pickle holds the structure, and names each leaf by its row in the table (a persistent id).
+The structure is an outline or a pickle, and names each leaf by its row in the table (a persistent id).
 A row is made of 64-bit words: code, offset, item size, number of axes, shape, strides.
 """
 
@@ -10,8 +10,8 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from loaderpool._native.leaves cimport (
-    FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, carrier, copy_of, copy_out, inspect, leaf_over, lp_view,
-    lp_view_bytes, lp_view_is_dense, lp_view_set_contiguous,
+    FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, numpy_dtype, copy_of, copy_out, inspect, leaf_over, lp_view,
+    lp_view_bytes, lp_view_is_dense, lp_view_set_contiguous, needs_reducer,
 )
 from loaderpool._native.memory cimport Region
 
@@ -24,9 +24,6 @@ cdef enum:
     SMALL_LEAF = 16384
     # ...or if another leaf is this many times its size.
     DWARFED_BY = 16
-
-cdef struct Trailer:
-    int64_t table, structure, largest, has_tensors
 
 
 class SpanError(ValueError):
@@ -46,19 +43,13 @@ cdef class Span:
 
 @cython.final
 cdef class Writer:
-    cdef list spans
-    cdef dict names
-    cdef Trailer trailer
-    cdef int64_t table_size
-    cdef public bytes structure
-
     def __cinit__(self):
         self.spans, self.names, self.structure = [], {}, b""
 
-    def name(self, value):
+    cpdef name(self, value):
         cdef lp_view view
         cdef int code = inspect(value, &view)
-        if code == NOT_A_LEAF:
+        if code == NOT_A_LEAF or needs_reducer(value, code, &view):
             return None
         address = <uintptr_t><void *>value
         name = self.names.get(address)
@@ -135,13 +126,6 @@ cdef class Writer:
 
 @cython.final
 cdef class Reader:
-    cdef object message
-    cdef Region lender
-    cdef char *base
-    cdef Trailer trailer
-    cdef dict leaves
-    cdef readonly bytes structure
-
     def __cinit__(self, message, int64_t size, bint lend):
         cdef int64_t available
         if type(message) is bytes:
@@ -166,7 +150,7 @@ cdef class Reader:
     def has_tensors(self):
         return self.trailer.has_tensors != 0
 
-    def leaf(self, name):
+    cpdef leaf(self, name):
         row, dtype = name if type(name) is tuple else (name, None)
         leaf = self.leaves.get(row)
         if leaf is None:
@@ -188,7 +172,7 @@ cdef class Reader:
         memcpy(view.shape, words + sizeof(head), 8 * view.ndim)
         memcpy(view.strides, words + sizeof(head) + 8 * view.ndim, 8 * view.ndim)
         if code != OTHER_DTYPE:
-            dtype = carrier(code)
+            dtype = numpy_dtype(code)
         elif not isinstance(dtype, np.dtype) or dtype.hasobject or dtype.shape:
             raise SpanError("a span has no usable dtype")
         cdef int64_t size = lp_view_bytes(&view)

@@ -13,9 +13,9 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from loaderpool._native.leaves cimport (
-    FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, Sketch, as_tensor_code, carrier, copy_of, copy_out,
-    empty_array, empty_leaf, inspect, inspect_array, leaf_over, lp_view, lp_view_bytes, lp_view_is_contiguous,
-    lp_view_set_contiguous,
+    FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, Deferred, LeafToSend, as_tensor_code, numpy_dtype, copy_of,
+    copy_out, empty_array, empty_leaf, inspect, inspect_rows, leaf_over, lp_view, lp_view_bytes,
+    lp_view_is_contiguous, lp_view_set_contiguous,
 )
 from loaderpool._native.memory cimport Region
 
@@ -36,14 +36,16 @@ cdef enum Kind:
 
 MAX_DEPTH = DEPTH_LIMIT
 
-cdef object memmap = np.memmap
 cdef tuple numpy_scalars = (np.number, np.bool_)
 cdef tuple mappings = (dict, UserDict)
 cdef object missing = object()
 
 
 cdef inline int inspect_sample(object value, lp_view *view) except -2:
-    return inspect_array(value, view) if type(value) is memmap else inspect(value, view)
+    cdef int code = inspect_rows(value, view)
+    if code == NOT_A_LEAF and isinstance(value, Deferred):
+        view[0], code = (<Deferred>value).view, (<Deferred>value).code
+    return code
 
 
 @cython.final
@@ -82,6 +84,8 @@ cdef class Node:
             for part in parts:
                 if part is missing:
                     return False
+            if len(value) > len(parts):
+                stacker.rules.on_more_keys(dict.fromkeys(self.keys), value, self.path, self.rows)
             for i in range(len(parts)):
                 (<Node>self.children[i]).add(parts[i], stacker)
             return True
@@ -106,7 +110,10 @@ cdef class Node:
                     return False
             if stacker.spill_strided and not lp_view_is_contiguous(&view):
                 return False
-            copy_out(to, &view, False, stacker.size)
+            if view.data == NULL and isinstance(value, Deferred):
+                (<Deferred>value).write(to, stacker.size)
+            else:
+                copy_out(to, &view, False, stacker.size)
         elif self.kind == INT:
             integer = PyLong_AsLongLongAndOverflow(value, &overflow)
             if overflow:
@@ -129,7 +136,7 @@ cdef class Node:
             return self.assemble([(<Node>child).row(i, stacker) for child in self.children], stacker)
         view = self.row_view
         view.data += i * self.row_size
-        leaf = copy_of(self.code, carrier(self.code), &view)
+        leaf = copy_of(self.code, numpy_dtype(self.code), &view)
         return leaf if self.kind == ARRAY else leaf[()] if self.kind == NUMPY_SCALAR else leaf.item()
 
     cdef object assemble(self, list parts, Stacker stacker):
@@ -142,27 +149,27 @@ cdef class Node:
         memcpy(&view.shape[1], self.row_view.shape, 8 * self.row_view.ndim)
         lp_view_set_contiguous(view)
 
-    cdef object result(self, Stacker stacker, bint in_sequence, bint sketch):
+    cdef object result(self, Stacker stacker, bint in_sequence, bint only_sent):
         cdef lp_view view
-        cdef Sketch sketched
+        cdef LeafToSend leaf
         if self.kind == SPILLED:
             # torch hands on the fields of a sequence as tuples, and strings come out as they went in.
             return stacker.rules.general(tuple(self.values) if in_sequence else self.values, self.path)
         if self.kind == MAPPING or self.kind == SEQUENCE:
             # Any other container is the user's code, which must see real arrays.
-            sketch &= self.value_type is tuple or self.value_type is list or self.value_type is dict
-            parts = [(<Node>child).result(stacker, self.kind == SEQUENCE, sketch) for child in self.children]
+            only_sent &= self.value_type is tuple or self.value_type is list or self.value_type is dict
+            parts = [(<Node>child).result(stacker, self.kind == SEQUENCE, only_sent) for child in self.children]
             return parts if self.value_type is tuple else self.assemble(parts, stacker)
         self.describe_column(&view, self.rows)
-        if sketch:
-            sketched = Sketch.__new__(Sketch)
-            sketched.view, sketched.code, sketched.owner = view, self.result_code, self.owner
-            return sketched
+        if only_sent:
+            leaf = LeafToSend.__new__(LeafToSend)
+            leaf.view, leaf.code, leaf.owner = view, self.result_code, self.owner
+            return leaf
         if stacker.reserve is not None:
-            return leaf_over(self.result_code, carrier(self.result_code), &view, self.owner)
+            return leaf_over(self.result_code, numpy_dtype(self.result_code), &view, self.owner)
         if self.rows == stacker.capacity:
             return self.owner
-        return copy_of(self.result_code, carrier(self.result_code), &view)
+        return copy_of(self.result_code, numpy_dtype(self.result_code), &view)
 
 
 @cython.final
@@ -223,7 +230,8 @@ cdef class Stacker:
             self.rules.too_deep(path)
         cdef Node node = Node.__new__(Node)
         node.value_type, node.path = type(value), path
-        if self.customised and isinstance(value, self.customised):
+        model = value.model if isinstance(value, Deferred) else value
+        if self.customised and isinstance(model, self.customised):
             node.kind, node.values = SPILLED, []
         elif self.plan_column(node, value):
             columns.append(node)

@@ -1,0 +1,124 @@
+"""Jobs as people write them for torch's loader. Only the import changes."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench import photographs, workloads
+
+Made = tuple[Any, dict[str, Any]]  # the dataset, and the loader's other arguments
+
+
+def table(folder: Path) -> Made:
+    import torch
+    from torch.utils.data import TensorDataset, random_split
+
+    torch.manual_seed(0)
+    whole = TensorDataset(torch.randn(200_000, 32), torch.randint(10, (200_000,)))
+    return random_split(whole, [0.9, 0.1])[0], {"shuffle": True}
+
+
+class Windows:
+    """A language model's inputs and targets, cut from one long file of tokens."""
+
+    def __init__(self, path: Path, length: int) -> None:
+        self.tokens, self.length = np.memmap(path, np.uint16, "r"), length
+
+    def __len__(self) -> int:
+        return (len(self.tokens) - 1) // self.length
+
+    def __getitem__(self, index: int) -> Any:
+        import torch
+
+        window = self.tokens[index * self.length : (index + 1) * self.length + 1].astype(np.int64)
+        return torch.from_numpy(window[:-1]), torch.from_numpy(window[1:])
+
+
+def mapped_tokens(folder: Path) -> Made:
+    np.random.default_rng(0).integers(50_000, size=10_000_000, dtype=np.uint16).tofile(folder / "tokens")
+    return Windows(folder / "tokens", 1024), {"shuffle": True}
+
+
+def tokenizing(folder: Path) -> Made:
+    """The paragraphs of Python's own help, and a vocabulary that was learnt from them."""
+    from pydoc_data.topics import topics
+
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    texts = [part for topic in topics.values() for part in topic.split("\n\n") if len(part) > 100]
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Whitespace()
+    learner.train_from_iterator(texts, trainers.BpeTrainer(special_tokens=["[PAD]"], show_progress=False))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=learner, pad_token="[PAD]")
+
+    def collate(batch: list[str]) -> Any:
+        return tokenizer(batch, padding=True, truncation=True, max_length=128, return_tensors="pt")
+
+    return random.Random(0).choices(texts, k=3200), {"shuffle": True, "collate_fn": collate}
+
+
+def tokenized_table(folder: Path) -> Made:
+    from datasets import Dataset
+
+    ids = np.random.default_rng(0).integers(50_000, size=(8000, 128))
+    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids[:, 0] % 2}
+    return Dataset.from_dict(columns).with_format("torch"), {"shuffle": True}
+
+
+def graphs(folder: Path) -> Made:
+    """About the size of molecules."""
+    import torch
+    from torch_geometric.data import Batch, Data
+
+    torch.manual_seed(0)
+    sizes = torch.randint(10, 40, (8000,)).tolist()
+    data = [Data(torch.randn(n, 9), torch.randint(n, (2, 2 * n)), torch.randn(2 * n, 3), torch.rand(1)) for n in sizes]
+    return data, {"shuffle": True, "collate_fn": Batch.from_data_list}
+
+
+def rows(size: int, **arguments: Any) -> Callable[[Path], Made]:
+    return lambda folder: (workloads.InMemory(workloads.tabular, 8192, size, True), arguments)
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    make: Callable[[Path], Made]
+    batch_size: int | None
+    workers: tuple[int, ...] = (0, 1, 2)
+    options: dict[str, Any] = field(default_factory=dict)  # ours alone
+
+
+def image_job(title: str, pipeline: str) -> Job:
+    return Job(f"`ImageFolder`, {title}", partial(photographs.image_folder, pipeline), 32, (0, 2))
+
+
+JOBS = {
+    "imagenet": image_job("ImageNet's training steps", "v1"),
+    "imagenet-v2": image_job("the same in torchvision's v2", "v2"),
+    "evaluation": image_job("`Resize` and `CenterCrop`", "evaluation"),
+    "jitter": image_job("training with `ColorJitter`", "jitter"),
+    "randaugment": image_job("training with `RandAugment`", "randaugment"),
+    "cifar": Job("CIFAR, with a padded crop and a flip", photographs.cifar, 128, (0, 2)),
+    "table": Job("`random_split` of a `TensorDataset`", table, 4096),
+    "table-256": Job("`random_split` of a `TensorDataset`", table, 256),
+    "mapped": Job("Memory-mapped tokens", mapped_tokens, 32),
+    "tokenizer": Job("A fast tokenizer in `collate_fn`", tokenizing, 32),
+    "arrow": Job("A tokenized Hugging Face table", tokenized_table, 32),
+    "graphs": Job("PyTorch Geometric graphs", graphs, 64),
+}
+
+# What the loader itself costs, where there is next to no work and no worker.
+OVERHEADS = {
+    "inline": Job("Default collation", rows(32_000), 32, (0,)),
+    "inline-seed": Job("The same, with `seed`", rows(32_000), 32, (0,), {"seed": 0}),
+    "inline-stack": Job("`torch.stack` in `collate_fn`", rows(32_000, collate_fn=workloads.stack_by_hand), 32, (0,)),
+    "inline-one": Job("Default collation", rows(8000), 1, (0,)),
+    "inline-unbatched": Job("No batching", rows(8000), None, (0,)),
+}

@@ -1,0 +1,33 @@
+"""An inbox that is filled from within this process."""
+
+from queue import Empty, SimpleQueue
+
+
+cdef class Mailbox:
+    # Holding the GIL is all the locking that the list needs.
+    cdef list replies
+    cdef object signals
+
+    def __cinit__(self):
+        self.replies, self.signals = [], SimpleQueue()
+
+    def put(self, reply):
+        self.replies.append(reply)
+        self.wake()
+
+    def wait(self, double seconds):
+        if seconds and not self.replies:
+            try:
+                self.signals.get(timeout=seconds)
+            except Empty:
+                pass
+        return []
+
+    def collect(self, ready):
+        cdef list replies = []
+        replies, self.replies = self.replies, replies
+        return replies
+
+    cpdef wake(self):
+        if self.signals.empty():
+            self.signals.put(None)

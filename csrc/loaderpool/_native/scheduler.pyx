@@ -1,0 +1,98 @@
+"""Decides which worker makes a batch, and which batch is delivered next. It does no I/O."""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+
+from loaderpool._native.tasks cimport Reply, Task
+
+from collections import deque
+
+
+@cython.final
+cdef class Scheduler:
+    def __cinit__(self, int workers, int depth, *, bint balanced, bint in_order, int64_t budget=0, int turn=0):
+        if not 0 <= turn < workers:
+            raise ValueError("the turn is no worker's")
+        self.workers, self.depth, self.turn = workers, depth, turn
+        self.balanced, self.in_order, self.budget = balanced, in_order, budget
+        self.base = self.window = <int64_t>workers * depth
+        self.queues = [deque() for _ in range(workers)]  # sent and not yet answered
+        self.line = deque()  # in order of delivery
+        self.loads, self.is_retired = <int *>calloc(workers, sizeof(int)), <char *>calloc(workers, 1)
+        if self.loads == NULL or self.is_retired == NULL:
+            raise MemoryError
+
+    def __dealloc__(self):
+        free(self.loads)
+        free(self.is_retired)
+
+    cpdef int pick(self) noexcept:
+        cdef int step, worker, best = -1
+        if self.undelivered >= self.base and (self.undelivered >= self.window or self.gathered >= self.budget):
+            return -1
+        for step in range(self.workers):
+            worker = (self.turn + step) % self.workers
+            if self.is_retired[worker]:
+                continue
+            if not self.balanced or not self.loads[worker]:
+                return worker
+            if best < 0 or self.loads[worker] < self.loads[best]:
+                best = worker
+        return best if best >= 0 and (self.retired or self.loads[best] < self.depth) else -1
+
+    cpdef add(self, Task task, int worker):
+        if not 0 <= worker < self.workers:
+            raise IndexError(worker)
+        task.worker = worker
+        self.queues[worker].append(task)
+        self.loads[worker] += 1
+        self.turn = (worker + 1) % self.workers
+        self.undelivered += 1
+        if self.in_order:
+            self.line.append(task)
+
+    cpdef finish(self, Reply reply):
+        queue = self.queues[reply.worker] if 0 <= reply.worker < self.workers else None
+        if not queue or (<Task>queue[0]).number != reply.number:
+            raise RuntimeError(
+                f"DataLoader worker {reply.worker} answered for batch {reply.number}, which it wasn't given"
+            )
+        cdef Task task = queue.popleft()
+        task.reply = reply
+        self.loads[reply.worker] -= 1
+        self.gathered += reply.cost
+        if not self.in_order:
+            self.line.append(task)
+
+    cpdef Task pop(self):
+        if not self.line or (<Task>self.line[0]).reply is None:
+            return None
+        cdef Task task = self.line.popleft()
+        self.gathered -= task.reply.cost
+        self.undelivered -= 1
+        return task
+
+    def following(self):
+        return (<Task>self.line[0]).reply if self.line else None
+
+    cpdef set_depth(self, int depth):
+        cdef int64_t change = <int64_t>self.workers * (depth - self.depth)
+        self.depth, self.base, self.window = depth, self.base + change, self.window + change
+
+    cpdef widen_window(self):
+        cdef int worker
+        if self.gathered < self.budget and self.undelivered >= self.window:
+            for worker in range(self.workers):
+                self.window += not self.loads[worker]
+
+    cpdef retire(self, int worker):
+        if 0 <= worker < self.workers:
+            self.is_retired[worker] = self.retired = True
+
+    def drop_finished(self):
+        line, self.line = self.line, deque()
+        return [task.reply for task in line if task.reply is not None]
+
+    def awaited(self):
+        return min([(queue[0].number, w) for w, queue in enumerate(self.queues) if queue], default=(0, None))[1]

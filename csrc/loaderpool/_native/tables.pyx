@@ -1,0 +1,266 @@
+"""Datasets whose samples are rows of arrays or tensors. A whole batch is gathered at once, without the GIL.
+
+Everything is looked up afresh for each batch, since the user's code may change it in between.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
+
+from loaderpool._native.indices cimport Indices, as_indices, new_indices
+from loaderpool._native.leaves cimport (
+    FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, LeafToSend, as_tensor_code, numpy_dtype, empty_array,
+    empty_leaf, inspect, inspect_rows, lp_view, lp_view_bytes, lp_view_is_contiguous, lp_view_set_contiguous,
+)
+from loaderpool._native.memory cimport Region
+
+import numpy as np
+
+cdef extern from "gather.h" nogil:
+    void lp_gather(char *to, const lp_view *column, const int64_t *rows, int64_t count, int64_t batch_size)
+    void lp_look_up(int64_t *indices, int64_t count, const char *table, int64_t stride)
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch" (const void *address) nogil
+
+cnp.import_array()
+
+cdef enum:
+    ALIGNMENT = 64
+    NOGIL_BYTES = 8192
+
+
+cdef bint wrap_around(int64_t *indices, Py_ssize_t count, int64_t size) noexcept:
+    """Makes negative indices positive. False if any is out of range."""
+    cdef Py_ssize_t i
+    cdef bint inside = True
+    for i in range(count):
+        if indices[i] < 0:
+            indices[i] += size
+        inside &= 0 <= indices[i] < size
+    return inside
+
+
+cdef class Table:
+    cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
+        """Turns each index into a row, and names its Columns. False if that takes the dataset's own code."""
+        return False
+
+
+@cython.final
+cdef class Columns(Table):
+    cdef object read
+
+    def __cinit__(self, read):
+        self.read = read
+
+    cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
+        cdef Py_ssize_t i
+        for i in range(count):
+            owners[i] = <PyObject *>self
+        return True
+
+
+@cython.final
+cdef class Selection(Table):
+    cdef object read
+    cdef Table inner
+
+    def __cinit__(self, read, Table inner not None):
+        self.read, self.inner = read, inner
+
+    cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
+        cdef Py_ssize_t i
+        cdef lp_view view
+        cdef int code, overflow = 0
+        cdef PyObject **items
+        cdef int64_t start, step
+        chosen = self.read()
+        if type(chosen) is list or type(chosen) is tuple:
+            if not wrap_around(indices, count, len(chosen)):
+                return False
+            # Two passes, so that the cache misses of each overlap.
+            items = PySequence_Fast_ITEMS(chosen)
+            for i in range(count):
+                owners[i] = items[indices[i]]
+                prefetch(owners[i])
+            for i in range(count):
+                if type(<object>owners[i]) is not int:
+                    return False
+                indices[i] = PyLong_AsLongLongAndOverflow(<object>owners[i], &overflow)
+                if overflow:
+                    return False
+        elif type(chosen) is range:
+            if max(abs(chosen.start), abs(chosen.stop), abs(chosen.step)) >= 2**62:
+                return False
+            if not wrap_around(indices, count, len(chosen)):
+                return False
+            start, step = chosen.start, chosen.step
+            for i in range(count):
+                indices[i] = start + indices[i] * step
+        else:
+            code = inspect(chosen, &view)
+            if code == NOT_A_LEAF or code == OTHER_DTYPE or view.ndim != 1 or numpy_dtype(code) != np.int64:
+                return False
+            if not wrap_around(indices, count, view.shape[0]):
+                return False
+            lp_look_up(indices, count, view.data, view.strides[0])
+        return self.inner.locate(indices, owners, count)
+
+
+@cython.final
+cdef class Concatenation(Table):
+    cdef object is_unchanged
+    cdef list parts
+    cdef Indices ends
+
+    def __cinit__(self, is_unchanged, list parts not None, list ends not None):
+        self.is_unchanged, self.parts, self.ends = is_unchanged, [<Table?>part for part in parts], as_indices(ends)
+        if self.ends is None or not len(parts) == len(ends) > 0 or sorted(ends) != ends or None in parts:
+            raise ValueError("each part needs its end")
+
+    cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
+        cdef Py_ssize_t i, low, high, middle
+        cdef int64_t *ends = self.ends.items
+        if not (self.is_unchanged() and wrap_around(indices, count, ends[self.ends.count - 1])):
+            return False
+        for i in range(count):
+            low, high = 0, self.ends.count - 1
+            while low < high:
+                middle = (low + high) // 2
+                low, high = (middle + 1, high) if ends[middle] <= indices[i] else (low, middle)
+            indices[i] -= ends[low - 1] if low else 0
+            if not (<Table>self.parts[low]).locate(indices + i, owners + i, 1):
+                return False
+        return True
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Column:
+    cdef object leaf, storage
+    cdef lp_view view
+    cdef int code
+
+
+cdef list open_columns(Columns table, bint contiguous_only):
+    cdef Column column
+    cdef lp_view row
+    cdef list columns = []
+    for leaf in table.read():
+        column = Column.__new__(Column)
+        column.leaf, column.code = leaf, inspect_rows(leaf, &column.view)
+        if column.code == NOT_A_LEAF or column.code == OTHER_DTYPE or not 0 < column.view.ndim < LP_MAX_DIMS:
+            return None
+        if column.code >= FIRST_TENSOR:  # another thread may give the tensor other memory while we copy
+            column.storage = leaf.untyped_storage()
+        row = column.view
+        row.shape[0] = 1
+        if contiguous_only and row.ndim > 3 and not lp_view_is_contiguous(&row):
+            return None
+        columns.append(column)
+    return columns or None
+
+
+cdef bint alike(list columns, list others) except -1:
+    cdef Column a, b
+    if others is None or len(columns) != len(others):
+        return False
+    for a, b in zip(columns, others):
+        if a.code != b.code or a.view.ndim != b.view.ndim:
+            return False
+        for axis in range(1, a.view.ndim):
+            if a.view.shape[axis] != b.view.shape[axis]:
+                return False
+    return True
+
+
+cdef list allocate(list columns, Py_ssize_t count, bint to_tensors, reserve, list targets):
+    """The batch's leaves. Adds to `targets` a Column for the memory of each."""
+    cdef Column column, target
+    cdef LeafToSend to_send
+    cdef int64_t total = 0
+    cdef list leaves = []
+    for column in columns:
+        target = Column.__new__(Column)
+        target.view = column.view
+        target.view.shape[0] = count
+        target.code = as_tensor_code(column.code) if to_tensors or column.code >= FIRST_TENSOR else column.code
+        if target.code == NOT_A_LEAF or not 0 <= lp_view_bytes(&target.view) < <int64_t>1 << 48:
+            return None
+        lp_view_set_contiguous(&target.view)
+        total += (lp_view_bytes(&target.view) + ALIGNMENT - 1) & -ALIGNMENT
+        targets.append(target)
+    cdef Region region = None if reserve is None else reserve(total)
+    if region is not None and region.size < total:
+        raise ValueError("the reserved memory is too small")
+    total = 0
+    for target in targets:
+        if reserve is None:
+            leaves.append(empty_leaf(target.code, &target.view))
+            continue
+        to_send = LeafToSend.__new__(LeafToSend)
+        if region is None:
+            to_send.owner = empty_array(target.code, &target.view)
+        else:
+            to_send.owner, target.view.data = region, region.data + total
+            total += (lp_view_bytes(&target.view) + ALIGNMENT - 1) & -ALIGNMENT
+        to_send.view, to_send.code = target.view, target.code
+        leaves.append(to_send)
+    return leaves
+
+
+cdef void copy_run(Column target, Column column, int64_t *rows, Py_ssize_t start, Py_ssize_t count) noexcept:
+    cdef int64_t row_size = target.view.strides[0], size = lp_view_bytes(&target.view)
+    if not size:
+        return
+    if count * row_size < NOGIL_BYTES:
+        lp_gather(target.view.data + start * row_size, &column.view, rows + start, count, size)
+    else:
+        with nogil:
+            lp_gather(target.view.data + start * row_size, &column.view, rows + start, count, size)
+
+
+def gather(Table table not None, indices, bint to_tensors, bint contiguous_only, reserve):
+    cdef Indices given = as_indices(indices)
+    if given is None or not given.count:
+        return None
+    cdef Py_ssize_t i, start = 0, stop, count = given.count
+    cdef Indices rows = new_indices(count)
+    cdef list first = None, columns, leaves = None, targets = []
+    cdef dict opened = {}
+    cdef PyObject **owners = <PyObject **>malloc(count * sizeof(PyObject *))
+    if owners == NULL:
+        raise MemoryError
+    try:
+        memcpy(rows.items, given.items, 8 * count)
+        if not table.locate(rows.items, owners, count):
+            return None
+        while start < count:
+            stop = start + 1
+            while stop < count and owners[stop] == owners[start]:
+                stop += 1
+            columns = opened.get(<object>owners[start])
+            if columns is None:
+                columns = opened[<object>owners[start]] = open_columns(<Columns>owners[start], contiguous_only)
+                if columns is not None and first is None:
+                    first, leaves = columns, allocate(columns, count, to_tensors, reserve, targets)
+                if leaves is None or not alike(first, columns):
+                    return None
+                for i in range(1, len(columns)):
+                    if (<Column>columns[i]).view.shape[0] != (<Column>columns[0]).view.shape[0]:
+                        return None
+            if not wrap_around(rows.items + start, stop - start, (<Column>columns[0]).view.shape[0]):
+                return None
+            for i in range(len(columns)):
+                copy_run(targets[i], columns[i], rows.items, start, stop - start)
+            start = stop
+        return leaves
+    finally:
+        free(owners)

@@ -1,0 +1,23 @@
+"""A task and its reply."""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+
+cdef class Reply:
+    def __init__(self, int worker, int outcome, int64_t number=0):
+        self.worker, self.outcome, self.number = worker, outcome, number
+
+    cpdef open(self):
+        return self.value
+
+    cpdef fail(self, error):
+        self.outcome, self.value = FAILED, error
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Task:
+    def __cinit__(self, int64_t number, int64_t place=0, indices=None, names=None):
+        self.number, self.place, self.indices, self.names = number, place, indices, names
+        self.worker, self.kills = -1, ()

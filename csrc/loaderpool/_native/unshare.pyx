@@ -1,0 +1,93 @@
+"""Copying those leaves of a batch that something else still refers to, and so might change."""
+
+cimport numpy as cnp
+from cpython.dict cimport PyDict_Next
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+
+from loaderpool._native.leaves cimport FIRST_TENSOR, inspect, lp_view
+
+import numpy as np
+from collections import UserDict
+
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT" (PyObject *value)
+
+cnp.import_array()
+
+cdef enum:
+    MAX_DEPTH = 64
+
+cdef object ndarray = np.ndarray
+cdef tuple containers = (dict, list, tuple, UserDict, bytearray)
+
+
+cdef bint owns_its_memory(PyObject *array) noexcept:
+    cdef PyObject *base = cnp.PyArray_BASE(<cnp.ndarray>array)
+    if base == NULL:
+        return cnp.PyArray_CHKFLAGS(<cnp.ndarray>array, cnp.NPY_ARRAY_OWNDATA)
+    return references(base) == 1 and type(<object>base) is ndarray and owns_its_memory(base)
+
+
+cdef class Walk:
+    cdef object is_private, copy_leaf, copy_other
+    cdef dict copies
+
+    cdef visit(self, PyObject *borrowed, bint alone, int depth):
+        """`alone` says that nothing outside the batch refers to the containers around it."""
+        cdef lp_view view
+        cdef Py_ssize_t i = 0
+        cdef PyObject *key
+        cdef PyObject *part
+        alone = alone and references(borrowed) == 1
+        kind = type(<object>borrowed)
+        if kind is int or kind is str or kind is float or depth > MAX_DEPTH:
+            return <object>borrowed
+        if not alone and <size_t>borrowed in self.copies:
+            return self.copies[<size_t>borrowed][1]
+        if kind is ndarray and alone and owns_its_memory(borrowed):
+            return <object>borrowed
+        value = result = <object>borrowed
+        if not alone:
+            self.copies[<size_t>borrowed] = value, value  # a container inside itself stays as it is
+        if kind is list or kind is tuple:
+            result = []
+            while i < len(value):
+                result.append(self.visit(PySequence_Fast_ITEMS(value)[i], alone, depth + 1))
+                i += 1
+            result = result if kind is list else tuple(result)
+        elif kind is dict:
+            result = {}
+            while PyDict_Next(value, &i, &key, &part):
+                name = <object>key
+                result[name] = self.visit(part, alone, depth + 1)
+        elif kind is ndarray:
+            result = self.copy_other(value) if 0 in value.strides else value.copy(order="K")
+        elif inspect(value, &view) >= FIRST_TENSOR:
+            result = value if alone and self.is_private(value) else self.copy_leaf(value)
+        elif isinstance(value, containers):
+            result = self.visit_other(value, alone, depth)
+        if not alone:
+            self.copies[<size_t>borrowed] = value, result
+        return result
+
+    cdef visit_other(self, value, bint alone, int depth):
+        cdef Py_ssize_t i = 0
+        cdef PyObject *key
+        cdef PyObject *part
+        if alone and isinstance(value, UserDict) and type(value.__dict__.get("data")) is dict:  # a BatchEncoding
+            fields = value.__dict__
+            while PyDict_Next(fields, &i, &key, &part):
+                if <object>key == "data":
+                    fields["data"] = self.visit(part, True, depth + 1)
+                    return value
+        if alone and isinstance(value, tuple) and hasattr(value, "_fields"):
+            parts = [self.visit(PySequence_Fast_ITEMS(value)[i], True, depth + 1) for i in range(tuple.__len__(value))]
+            return value if all([a is b for a, b in zip(parts, value)]) else type(value)(*parts)
+        return self.copy_other(value)
+
+
+def unshare(list box not None, is_private, copy_leaf, copy_other):
+    cdef Walk walk = Walk.__new__(Walk)
+    walk.is_private, walk.copy_leaf, walk.copy_other, walk.copies = is_private, copy_leaf, copy_other, {}
+    return walk.visit(PySequence_Fast_ITEMS(box)[0], True, 0) if box else None

@@ -1,0 +1,13 @@
+"""Samples to bytes to arrays: collation, the codec, and the shared memory that batches travel in."""
+
+from . import by_value
+from .arrays import Arrays, is_table_of_columns
+from .blame import blame
+from .codec import decode, encode
+from .collate import default_collate, unchanged
+from .collator import Builder, Collator, Gatherer, Reserve
+from .exceptions import PackedError
+from .shared_list import SharedList, classes_of_items, reduce_to_buffer
+from .shortcuts import choose_shortcut
+from .slab_allocator import INLINE, SlabAllocator
+from .slab_cache import SlabCache, WorkerSlabs, descriptor_allowance, forget_slabs

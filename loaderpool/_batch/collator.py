@@ -1,0 +1,130 @@
+"""Chooses how one worker's batches are put together: stacked as they come, or gathered for a collate_fn."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from loaderpool._common import framework, tree
+from loaderpool._native.leaves import leaf_bytes
+from loaderpool._native.memory import Region
+from loaderpool._native.stack import Stacker
+
+from .collate import NUMPY, Rules, default_collate
+
+Finish = Callable[[list[Any], bool], Any]  # given the samples, and whether they are more than a single one
+Reserve = Callable[[int], Region | None] | None
+
+_MOST_CHECKED_BYTES = 64 << 20
+
+
+class Builder(Protocol):
+    def add(self, sample: Any, /) -> None: ...
+    def result(self) -> Any: ...
+
+
+class Gatherer:
+    """Hands the samples, each through `keep` if that is given, to `finish`."""
+
+    def __init__(self, finish: Finish, batched: bool, keep: Callable[[Any], Any] | None = None) -> None:
+        samples: list[Any] = []
+        self._samples = samples
+        self._finish = finish
+        self._batched = batched
+        self.add: Callable[[Any], None] = samples.append if keep is None else lambda one: samples.append(keep(one))
+
+    def result(self) -> Any:
+        return self._finish(self._samples, self._batched)
+
+
+@dataclass
+class _Reuse:
+    """Whether the dataset overwrites a sample when it makes the next."""
+
+    found: bool = False
+    checks_left: int = 2
+
+
+class _CarefulGatherer:
+    """A collate_fn gets the samples themselves, unless making the second was seen to change the first."""
+
+    def __init__(self, finish: Finish, reuse: _Reuse) -> None:
+        self._samples: list[Any] = []
+        self._finish = finish
+        self._reuse = reuse
+        self._first_as_it_was: list[Any] = []
+
+    def add(self, sample: Any) -> None:
+        reuse = self._reuse
+        if self._first_as_it_was:
+            first = self._first_as_it_was.pop()
+            if _contents(first) != _contents(self._samples[0]):
+                reuse.found, self._samples[0] = True, first
+        elif not reuse.found and not self._samples:
+            reuse.checks_left -= 1
+            if 0 < sum(buffer.nbytes for buffer in tree.buffers(sample)) <= _MOST_CHECKED_BYTES:
+                self._first_as_it_was.append(tree.snapshot(sample))
+        self._samples.append(tree.snapshot(sample) if reuse.found else sample)
+
+    def result(self) -> Any:
+        return self._finish(self._samples, True)
+
+
+def _contents(sample: Any) -> list[bytes]:
+    return [leaf_bytes(buffer) for buffer in tree.buffers(sample)]
+
+
+class Collator:
+    """Makes one worker's batches. `reserve` gives shared memory to stack into, and is None in the loop's process."""
+
+    def __init__(
+        self,
+        collate_fn: Callable[[Any], Any],
+        batched: bool,
+        same_everywhere: bool,
+        reserve: Reserve,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._collate_fn = collate_fn
+        self._batched = batched
+        self._reserve = reserve
+        self._reuse = _Reuse()
+        self._rules = None
+        theirs = framework().stacking(collate_fn, same_everywhere, in_worker=reserve is not None)
+        self.stacking = (NUMPY if collate_fn is default_collate else theirs) if batched else None
+        if self.stacking is not None:
+            self._rules, self._customised = Rules(self.stacking, warn), self.stacking.customised
+
+    def with_memory(self, reserve: Reserve) -> "Collator":
+        twin = copy.copy(self)
+        twin._reserve = reserve
+        return twin
+
+    def is_customised(self, sample: Any) -> bool:
+        """Whether the program has given the default collate function a rule of its own for any part of `sample`."""
+        return self.stacking is not None and tree.holds(sample, self.stacking.customised())
+
+    def start(self, capacity: int, indices: Sequence[Any] | None) -> Builder:
+        """A builder for a batch of at most `capacity` samples. Without `indices`, that is only a guess."""
+        if self._rules is None:
+            if self._batched and capacity > 1 and (self._reuse.found or self._reuse.checks_left):
+                return _CarefulGatherer(self._call, self._reuse)
+            return Gatherer(self._call, self._batched)
+        self._rules.customised, self._rules.indices = self._customised(), indices
+        return Stacker(self._rules, capacity, indices is not None, self._reserve)
+
+    def collate(self, samples: Any, indices: Sequence[Any]) -> Any:
+        """For what `__getitems__` returns, which needn't be a list."""
+        if self._rules and type(samples) is list and len(samples) == len(indices):
+            builder = self.start(len(samples), indices)
+            for sample in samples:
+                builder.add(sample)
+            return builder.result()
+        return self._call([samples], False)
+
+    def _call(self, samples: list[Any], batched: bool) -> Any:
+        if self._reserve is not None:  # a worker's batch is copied when it is sent
+            return self._collate_fn(samples if batched else samples[0])
+        # `samples` is emptied, so that our own references to them don't count.
+        samples[:] = [self._collate_fn(samples.copy() if batched else samples[0])]
+        return tree.unshared(samples)

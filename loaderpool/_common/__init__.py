@@ -1,0 +1,21 @@
+"""The words that the training process and its workers share: options, tasks, seeds and errors."""
+
+from loaderpool._native.tasks import Reply, Task
+
+from . import cpus, cpython, errors, frameworks, generators, plain, stateful, tree, wording, worker_info
+from .checks import flag, whole_number
+from .errors import WarnOnce, WorkerDiedError, WorkerTimeoutError, add_note, ignoring, log, warn
+from .frameworks import Access, Framework, Shortcut, Stacking, Substitute, TableOf, framework, load_framework
+from .generators import rng
+from .launchers import LAUNCHERS, SRUN
+from .options import Options
+from .owned_generators import OwnedGenerators
+from .phases import Phase
+from .seeds import SHUFFLE, KeyedSeeds, Seeder, Seeds
+from .stale import WorkersCopy
+from .stateful import Mark, Pass, Snapshot
+from .tasks import EpochStart, Notes, Outcome, Role, WorkerSpec, discard
+from .walk import variables_of
+from .weak import WeakBag
+from .wording import show
+from .worker_info import get_worker_info

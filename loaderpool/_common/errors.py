@@ -1,0 +1,171 @@
+"""Our errors and warnings, and notes on other people's errors."""
+
+import contextlib
+import errno
+import inspect
+import logging
+import resource
+import sys
+import traceback
+import warnings
+from itertools import pairwise
+from types import FrameType
+from typing import Any
+
+log = logging.getLogger("loaderpool")
+
+_NOT_THE_USERS = ("loaderpool.", "torch.utils.data.dataloader", "contextlib", "accelerate.", "torch.optim.")
+_MOST_EVIDENCE = 4096
+
+
+class WorkerDiedError(RuntimeError):
+    """A worker process ended without being asked to. `next()` raises it, unless `max_restarts` allows a new worker.
+
+    Attributes:
+        worker_id: The worker's number, from 0.
+        pid: Its process id.
+        signal: The signal that killed it.
+        exit_code: What it exited with, if no signal killed it.
+        index: The sample that it was loading.
+
+    Each is None where it isn't known.
+    """
+
+    __module__ = "loaderpool"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        worker_id: int | None = None,
+        pid: int | None = None,
+        signal: int | None = None,
+        exit_code: int | None = None,
+        index: Any = None,
+    ) -> None:
+        super().__init__(message)
+        self.worker_id = worker_id
+        self.pid = pid
+        self.signal = signal
+        self.exit_code = exit_code
+        self.index = index
+
+
+class WorkerTimeoutError(RuntimeError):
+    """A worker was stuck for longer than `timeout`. `next()` raises it, unless `max_restarts` allows a new worker.
+
+    Attributes:
+        worker_id: The worker's number, from 0.
+        pid: Its process id.
+        index: The sample that it was loading.
+        stack: Its Python stack, as text.
+
+    Each is None where it isn't known.
+    """
+
+    __module__ = "loaderpool"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        worker_id: int | None = None,
+        pid: int | None = None,
+        index: Any = None,
+        stack: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.worker_id = worker_id
+        self.pid = pid
+        self.index = index
+        self.stack = stack
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, also on Python 3.10 and on frozen dataclasses."""
+    notes = vars(error).get("__notes__", [])
+    if note not in notes:
+        vars(error)["__notes__"] = [*notes, note]
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the user's program that led here."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+class WarnOnce:
+    """One loader's. Messages that are the same up to a colon count as one."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._seen: dict[Any, Any] = {}
+
+    def __call__(self, message: str) -> None:
+        if (topic := message.partition(":")[0]) not in self._said:
+            self._said.add(topic)
+            warn(message)
+
+    def if_repeated(self, message: str, evidence: Any, occasion: Any) -> None:
+        """Warns once the same evidence has come from two occasions."""
+        if len(self._seen) > _MOST_EVIDENCE:
+            self._seen.clear()
+        if self._seen.setdefault((message, evidence), occasion) != occasion:
+            self(message)
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """Whether it has nothing to do with the code that it interrupted. A handler is passed a number and its caller."""
+    if isinstance(error, KeyboardInterrupt):
+        return True
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        given = inspect.getargvalues(frame)
+        values = [given.locals.get(name) for name in given.args]
+        values += rest if type(rest := given.locals.get(given.varargs or "")) is tuple else ()
+        if any(isinstance(number, int) and caller is frame.f_back is not None for number, caller in pairwise(values)):
+            return True
+    return False
+
+
+class ignoring(contextlib.suppress):
+    """Lets through what a signal handler raised. Its TimeoutError is an OSError."""
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+        return bool(super().__exit__(kind, error, trace)) and not from_signal_handler(error)
+
+
+def explain_limit(error: BaseException) -> None:
+    """Adds the name and value of the limit behind an error, if there is one."""
+    number = errno.ENOMEM if isinstance(error, MemoryError) else error.errno if isinstance(error, OSError) else None
+    if number in (errno.EMFILE, errno.ETOOMANYREFS):
+        note = (
+            f"The process ran out of file descriptors: `ulimit -n` (RLIMIT_NOFILE) is "
+            f"{_limit(resource.RLIMIT_NOFILE)}. Raise it, or use fewer workers."
+        )
+    elif number == errno.EFBIG:
+        note = f"`ulimit -f` (RLIMIT_FSIZE) is {_limit(resource.RLIMIT_FSIZE)} bytes, and limits shared memory too."
+    elif number == errno.ENOMEM:
+        note = (
+            f"The process ran out of memory or of mappings: `ulimit -v` (RLIMIT_AS) is {_limit(resource.RLIMIT_AS)}; "
+            "see also vm.overcommit_memory and vm.max_map_count. Use smaller batches or fewer workers."
+        )
+    elif number == errno.EAGAIN or (type(error) is RuntimeError and str(error) == "can't start new thread"):
+        note = (
+            f"If a process or thread couldn't start: `ulimit -u` (RLIMIT_NPROC) is {_limit(resource.RLIMIT_NPROC)}, "
+            "and a container has its pids.max. Raise it, or use fewer workers or threads."
+        )
+    else:
+        return
+    add_note(error, note)
+
+
+def is_closed_descriptor(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EBADF, errno.ENOTSOCK)
+
+
+def _limit(which: int) -> str:
+    soft = resource.getrlimit(which)[0]
+    return "unlimited" if soft == resource.RLIM_INFINITY else str(soft)

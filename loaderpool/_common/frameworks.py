@@ -1,0 +1,220 @@
+"""All that the core asks of a tensor library, which it uses only once the user's program has imported it."""
+
+import contextlib
+import importlib.util
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from loaderpool._native.tables import Table
+
+_LIBRARY = "torch"
+
+
+class Access(NamedTuple):
+    """Reads and sets a generator's state, as data that `==` can compare."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+class Stacking(NamedTuple):
+    """How the native stacker stands in for a default collate function."""
+
+    general: Callable[[Sequence[Any]], Any]  # for the fields that it can't stack itself
+    to_tensors: bool = False
+    keeps_layout: bool = False  # samples that aren't contiguous are left to `general`
+    customised: Callable[[], tuple[Any, ...]] = tuple  # the types that are left to it too
+
+
+class TableOf(NamedTuple):
+    """A dataset whose samples are rows."""
+
+    table: Table
+    keys: tuple[str, ...] | None  # of a sample that is a dict; () for a tuple, and None for a bare row
+    name: str
+
+
+class Shortcut(ABC):
+    """A faster way to a dataset's default-collated batches. It calls none of the user's code, and draws nothing."""
+
+    name: str
+
+    @abstractmethod
+    def make(self, indices: Any, reserve: Any) -> Any:
+        """None leaves this batch to the ordinary way, and so does an exception."""
+
+
+class Substitute(ABC):
+    """A faster way to a dataset's samples, one at a time, with the same draws and errors."""
+
+    name: str
+
+    @abstractmethod
+    def __getitem__(self, index: Any) -> Any: ...
+
+    @abstractmethod
+    def agrees(self, index: Any) -> bool | None:
+        """Makes the sample both ways, without the user's code or a draw. None if it takes the ordinary way anyhow."""
+
+
+class Framework:
+    """The interface, with the answers for a program that has no such library."""
+
+    def is_stream(self, dataset: Any) -> bool:
+        return False
+
+    def is_datapipe(self, dataset: Any) -> bool:
+        return False
+
+    def distributed_rank(self) -> tuple[int, int] | None:
+        """With the number of ranks, if this process is in a group."""
+        return None
+
+    def take_rank(self, rank: int, world_size: int) -> None:
+        """Has the library answer as it does in a worker forked from that rank."""
+
+    def is_tensor(self, value: Any) -> bool:
+        return False
+
+    def is_dense(self, value: Any) -> bool:
+        """For a CPU tensor of any class that `private_copy` copies faithfully."""
+        return False
+
+    def private_copy(self, tensor: Any) -> Any:
+        raise NotImplementedError
+
+    def is_private(self, tensor: Any) -> bool:
+        """Whether nothing but this object leads to its memory."""
+        return False
+
+    def table_of(self, dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | None:
+        """`inner` answers the same for the datasets that it wraps."""
+        return None
+
+    def shortcut(self, dataset: Any) -> Shortcut | None:
+        """For a dataset that is no table."""
+        return None
+
+    def substitute(self, dataset: Any, indices: Sequence[Any], defer: bool) -> Substitute | None:
+        """If it has one for any of these samples. With `defer` their leaves may be Deferred."""
+        return None
+
+    def index_blocks(self, sampler: Any) -> Iterator[Any] | None:
+        """What iterating the sampler gives, as int64 arrays."""
+        return None
+
+    def from_numpy(self, array: Any) -> Any:
+        raise NotImplementedError
+
+    def stack(self, tensors: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def stacking(self, collate_fn: Any, same_everywhere: bool, in_worker: bool) -> Stacking | None:
+        """None unless `collate_fn` is the library's default."""
+        return None
+
+    def reduce(self, value: Any) -> Any:
+        """A pickler's `reducer_override`."""
+        return NotImplemented
+
+    def reduce_to_buffer(self, value: Any, on_shared: Callable[[Any], None]) -> Any:
+        """The same for a dataset that goes to another machine. `on_shared` gets the memory that the user has shared."""
+        return NotImplemented
+
+    def bytes_of(self, memory: Any) -> memoryview:
+        """A writable view of what `on_shared` got."""
+        raise NotImplementedError
+
+    def shared_memory(self) -> Any:
+        """Describes what this process has in shared memory, for the `enter_worker` of workers about to start."""
+        return None
+
+    def sending_dataset(self) -> AbstractContextManager[None]:
+        """Surrounds the pickling of a dataset, which may move tensors to shared memory that the user didn't."""
+        return contextlib.nullcontext()
+
+    def enter_worker(self, seed: int, same_everywhere: bool, shared_memory: Any) -> None:
+        pass
+
+    def set_worker_info(self, info: Any, on_read: Callable[[], None] | None) -> None:
+        pass
+
+    def seed(self, seed: int) -> None:
+        """Seeds the global generator."""
+
+    def global_generators(self) -> dict[str, Access]:
+        return {}
+
+    def is_global_generator(self, value: Any) -> bool:
+        return False
+
+    def access(self, value: Any) -> Access | None:
+        """If `value` is one of the library's generators."""
+        return None
+
+
+_NONE = Framework()
+_loaded: Framework | None = None
+_make: Callable[[], Framework] = Framework
+
+
+def provide(make: Callable[[], Framework]) -> None:
+    """Says how to get the library's Framework, so that no package of the core has to import it."""
+    global _make
+    _make = make
+
+
+def load_framework() -> Framework:
+    """Imports the library if need be."""
+    global _loaded
+    if _loaded is None:
+        _loaded = _make()
+    return _loaded
+
+
+def framework() -> Framework:
+    return _loaded or (_NONE if sys.modules.get(_LIBRARY) is None else load_framework())
+
+
+class _ImportWatch(threading.local):
+    """A dataset may import the library inside `__getitem__`, and ask for its worker or draw on the next line."""
+
+    on_this_thread: Callable[[], object] | None = None
+    _searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != _LIBRARY or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_call(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name and (then := self.on_this_thread or _on_any_thread):
+                    then()
+
+            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
+        return spec
+
+
+import_watch = _ImportWatch()
+_on_any_thread: Callable[[], object] | None = None
+
+
+def watch_import(on_any_thread: Callable[[], object] | None = None) -> None:
+    """The watch is never taken off `sys.meta_path`, since an import on another thread would then skip a finder."""
+    global _on_any_thread
+    _on_any_thread = on_any_thread or _on_any_thread
+    if _LIBRARY not in sys.modules and import_watch not in sys.meta_path:
+        sys.meta_path.insert(0, import_watch)

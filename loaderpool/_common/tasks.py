@@ -1,0 +1,87 @@
+"""What the training process and its workers say to each other, whichever pool carries it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, ClassVar, Final
+
+from loaderpool._native.tasks import Reply
+
+from .errors import ignoring
+from .options import Options
+from .seeds import Seeds
+from .stateful import Mark, Pass
+
+
+class Role(Enum):
+    """Where a worker gets its samples."""
+
+    INDEXED = auto()  # from the dataset, by a task's indices
+    STREAM = auto()  # from its own iterator over the dataset
+    FEEDER = auto()  # from a Feed's source. Its batches are the raw items
+    TRANSFORM = auto()  # from a Feed's transform, applied to a task's items
+
+    @property
+    def title(self) -> str:
+        """What messages add about such a worker."""
+        return " (it is the Feed's feeder)" if self is Role.FEEDER else ""
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """What a worker needs for its whole life."""
+
+    id: int
+    role: Role
+    dataset: Any
+    options: Options
+    batched: bool
+    needs_framework: bool
+
+    @property
+    def roots(self) -> dict[str, Any]:
+        """The user's objects that make a batch, by name."""
+        return {"dataset": self.dataset, "collate_fn": self.options.collate_fn}
+
+
+@dataclass(frozen=True)
+class EpochStart:
+    """What a worker needs for one epoch."""
+
+    seeds: Seeds
+    options: dict[str, Any]  # `Options.followed()`
+    dataset_epoch: int | None = None  # what the loader has told its own copy of the dataset
+    named: bool = False  # that came from the user, and not from a loaded state
+    drops_earlier: bool = False  # tasks of earlier epochs needn't be finished
+    mark: Mark = field(default_factory=Mark)  # where its stream goes on
+
+
+@dataclass
+class Notes:
+    """The rare parts of a reply. Offsets count from the start of the batch."""
+
+    SLOWEST_KEPT: ClassVar = 5
+    skipped: dict[int, BaseException] = field(default_factory=dict)
+    slow: list[tuple[float, int]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    suspicions: list[tuple[str, Any, Any]] = field(default_factory=list)  # for `WarnOnce.if_repeated`
+    shortcut: str | None = None  # the name of the one that is in use
+    other_threads: float = 0.0  # CPU seconds, since the last such note, of threads that libraries have started
+    mark: Mark | None = None  # of its stream, if more has changed than the count of batches
+    live: Pass | None = None  # the stream itself, if it is in this process
+
+
+class Outcome:
+    """Of a Reply. The same numbers are in csrc's tasks.pxd."""
+
+    BATCH: Final = 0
+    FAILED: Final = 1  # this batch raised
+    BROKEN: Final = 2  # the worker can make no batch at all
+    ENDED: Final = 3  # its stream has no more
+    DIED: Final = 4  # the answer to no task: the worker is gone
+
+
+def discard(reply: Reply) -> None:
+    """Only unpickling hands back what a batch holds of a worker that lives on, such as a CUDA tensor."""
+    with ignoring(Exception):
+        reply.open()
+    reply.fail(None)

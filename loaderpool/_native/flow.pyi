@@ -1,0 +1,50 @@
+from typing import Any
+
+from loaderpool._native.scheduler import Scheduler
+from loaderpool._native.tasks import Task
+
+END: object  # what `next` returns after the last batch
+
+class Totals:
+    batches: int
+    samples: int
+    busy_ns: list[int]
+    fetch_ns: int
+    load_ns: int
+    waited: float
+    first_wait: float  # the part of it before the first batch
+
+class Flow:
+    """A subclass has `refusal`, `_finish`, `_read_notes` and the methods that start with `_on_`."""
+
+    pool: Any
+    mid_step: bool  # an exception, such as KeyboardInterrupt, would now leave the bookkeeping half done
+    answered: bool  # the epoch has given a batch, a batch's error or its end
+    _inbox: Any
+    _order: Any
+    _epoch: Any
+    _transfer: Any
+    _latest: list[Any]  # gets the epoch and the task of each batch that is delivered
+    _ended_by: object  # END, or the error that ended the epoch
+    _scheduler: Scheduler
+    _counters: Any
+    _due: Task | None  # out of the scheduler, and not yet delivered
+    _failed: Task | None
+    _makers: int
+    _least_depth: int  # to which the pool's `extra_tasks` are added, or 0 if the depth is fixed
+    _pid: int  # of the process that made it
+    _slice: float
+    _looked: float
+    _prefetches: bool
+    _looks_ahead: bool  # `_on_all_sent` is wanted
+    def next(self) -> Any: ...
+    def _fill(self) -> None:
+        """Sends as many tasks as the scheduler has room for."""
+
+class Stepper:
+    """A subclass has `_check_usable`, `_first`, `_unmask` and `_on_end`."""
+
+    _pipeline: Any
+    _lock: Any
+    _unread: bool  # the next batch is the epoch's first
+    def __next__(self) -> Any: ...

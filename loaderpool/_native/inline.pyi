@@ -1,0 +1,18 @@
+from collections.abc import Callable
+from typing import Any
+
+from loaderpool._native.mailbox import Mailbox
+from loaderpool._native.tasks import Task
+
+class Runner:
+    """A subclass has `_on_error(fetcher, reply, error)`."""
+
+    _fetchers: list[Any]
+    _mailbox: Mailbox
+    _seeds: Any
+    _scope: Any
+    _loading: list[None]
+    _import_watch: Any
+    def _run(self, fetcher: Any, action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """With `rng()` and the seeding of a newly imported framework left to the fetcher meanwhile."""
+    def submit(self, worker: int, task: Task) -> None: ...

@@ -1,0 +1,59 @@
+"""A loader's whole position, as typed values. `formats` turns it into plain data and back."""
+
+from dataclasses import dataclass, field
+
+from loaderpool._common import Mark
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a position means nothing without."""
+
+    mode: str  # "keyed" or "stock"
+    kind: str  # "map", "stream" or "feed"
+    shuffle: str  # "shuffled", "sequential" or "sampler"
+    seed: int | None
+    size: int | None  # the dataset's length when the epoch opened
+    grown_to: int | None  # and when the state was taken, if that is more
+    sampler_size: int | None
+    batch_size: int | None
+    drop_last: bool
+    in_order: bool
+    num_workers: int
+    rank: int
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far one epoch has been delivered."""
+
+    finished: bool = False
+    # Of a sampler or a Feed: all batches before the mark are delivered, and so are those in the spans ahead.
+    mark: Mark = field(default_factory=Mark)
+    ahead: tuple[tuple[int, int], ...] = ()
+    next_sampler_epoch: int | None = None  # where a sampler that has ended left its own count
+    # Of a stream: a mark for each worker, and whose turn is next.
+    streams: tuple[Mark, ...] = ()
+    turn: int = 0
+    draws: dict[str, str] = field(default_factory=dict)  # the generators that a sampler drew from, by "step/name"
+
+    @property
+    def under_way(self) -> bool:
+        return not self.finished and bool(self.mark.batches or self.ahead or any(m.batches for m in self.streams))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    identity: Identity
+    epoch: int
+    sampler_epoch: int | None
+    dataset_epoch: int | None
+    base_seed: int | None
+    position: Position
+    next_epoch: int | None = None  # if the user has named another one since
+
+    @property
+    def following(self) -> int:
+        """The epoch that comes after loading it."""
+        return self.epoch + self.position.finished if self.next_epoch is None else self.next_epoch

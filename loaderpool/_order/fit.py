@@ -1,0 +1,74 @@
+"""Which states a loader accepts, and what it makes of one that was saved under other settings."""
+
+from dataclasses import replace
+
+from loaderpool._common import Mark, warn
+
+from .checkpoint import Checkpoint, Identity, Position
+from .randomness import Randomness
+from .rng_log import HIDDEN, NOW
+from .source import Source, length
+
+_HINTS = {
+    "mode": " A DataLoader is keyed if it has a seed, and stock if not.",
+    "size": " The dataset's length has changed.",
+    "rank": " With a stream, a Feed or in_order=False, each rank needs its own state.",
+    "num_workers": " A stream is split among its workers.",
+}
+
+
+def identify(source: Source, randomness: Randomness, opened_with: int | None) -> Identity:
+    """`opened_with` is the dataset's length as the epoch opened."""
+    inputs, options, size = source.inputs, source.options, source.size()
+    return Identity(
+        mode=randomness.mode,
+        kind=source.kind,
+        shuffle=inputs.shuffle,
+        seed=randomness.seed,
+        size=opened_with,
+        grown_to=size if (size or 0) > (opened_with or 0) else None,
+        sampler_size=length(inputs.sampler) if inputs.grouper is not None else None,
+        batch_size=options.batch_size,
+        drop_last=options.drop_last,
+        in_order=source.in_order,
+        num_workers=options.num_workers,
+        rank=source.rank,
+        world_size=source.world_size,
+    )
+
+
+def fit(saved: Checkpoint, source: Source, randomness: Randomness) -> Checkpoint:
+    """The state as this loader can go on from it. Raises ValueError if that would lose or repeat samples."""
+    theirs, ours, position = saved.identity, identify(source, randomness, source.size()), saved.position
+
+    def difference(names: list[str]) -> tuple[str, str] | None:
+        for name in names:
+            if (then := getattr(theirs, name)) != (now := getattr(ours, name)):
+                text = f"The state was saved with {name}={then!r}, but this loader has {name}={now!r}."
+                return name, text + _HINTS.get(name, "")
+        return None
+
+    def refuse(text: str) -> ValueError:
+        return ValueError(
+            f"{text} Change that back, or call set_epoch({saved.following}) instead of loading the state."
+        )
+
+    if found := difference(["mode", "kind", "seed", "shuffle"]):
+        raise refuse(found[1])
+    if position.under_way:
+        # Out of order, the ranks differ in what they have delivered.
+        found = difference(source.fixed_in_epoch(saved) + ["world_size", "rank"] * (not theirs.in_order))
+        if found is None:
+            return source.accept(saved)
+        # Another rank might resume where this one started anew, and they would fall out of step.
+        if randomness.promises_resume or found[0] == "rank":
+            raise refuse(found[1])
+        warn(f"{found[1]} So epoch {saved.epoch} starts anew. To resume in its middle, change that back.")
+    elif not difference(["size", "world_size", *["sampler_size"] * (theirs.rank == ours.rank)]):
+        return source.accept(saved)
+    # A sampler's own state is about the data as it was.
+    draws = {key: text for key, text in position.draws.items() if HIDDEN not in key}
+    if position.finished:
+        draws = {key: text for key, text in draws.items() if key.startswith(NOW)}
+    position = Position(position.finished, Mark(ended=position.finished), (), position.next_sampler_epoch, draws=draws)
+    return source.accept(replace(saved, identity=replace(ours, rank=theirs.rank), position=position))

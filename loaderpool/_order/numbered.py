@@ -1,0 +1,67 @@
+"""The account of batches that have a number, so that any worker can make any of them."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from loaderpool._common import Mark, Notes, Task, errors
+from loaderpool._native.ledger import Ledger
+
+from .checkpoint import Position
+from .source import EpochOrder
+
+# A batch's indices, the names of its samples, the place of the first, and the mark after it.
+Drawn = tuple[Any, Sequence[Any], int, Mark]
+
+
+class NumberedOrder(Ledger, EpochOrder):
+    """`pull` and `delivered` are in csrc's ledger.pyx."""
+
+    _head: Mark  # how far it has been drawn
+    _waiting: dict[int, Mark]  # drawn but undelivered, each with the mark before it
+
+    def __init__(self, start: Mark, done: Iterable[tuple[int, int]]) -> None:
+        self._head, self._waiting = start, {}
+        self._done = sorted(span for span in done if span[0] < span[1])  # delivered before the resume
+
+    @abstractmethod
+    def _draw(self) -> Drawn | None: ...
+
+    @abstractmethod
+    def _is_last(self, mark: Mark) -> bool:
+        """Whether it is known, without drawing, that no batch follows."""
+
+    def _stop_at(self, error: Exception) -> None:
+        if errors.from_signal_handler(error):
+            raise error
+        self.error, self.exhausted = error, True
+
+    @property
+    def finished(self) -> bool:
+        return self.exhausted and not self._waiting and self.error is None
+
+    def position(self) -> Position:
+        head, waiting = self._head, dict(self._waiting)
+        ahead = [(low + 1, high) for low, high in pairwise([*waiting, head.batches]) if low + 1 < high]
+        ahead += [(max(low, head.batches), high) for low, high in self._done if high > head.batches]
+        finished = not waiting and (self.error is None if self.exhausted else self._is_last(head))
+        return Position(finished, next(iter(waiting.values()), head), tuple(ahead))
+
+
+class FinishedOrder(EpochOrder):
+    """An epoch that was over when its state was taken."""
+
+    exhausted = True
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+
+    def pull(self) -> None:
+        return None
+
+    def delivered(self, task: Task, notes: Notes | None) -> None:
+        raise NotImplementedError
+
+    def position(self) -> Position:
+        return self._position

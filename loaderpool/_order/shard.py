@@ -1,0 +1,39 @@
+"""The `shard` option: which rank this is, and of how many."""
+
+import os
+from typing import Any
+
+from loaderpool._common import LAUNCHERS, SRUN, show, whole_number
+
+_SPECIAL_SLURM_STEPS = 0xFFFFFFF0  # ids from here on are the batch, extern and interactive steps
+
+
+def resolve_shard(value: Any, known: tuple[int, int] | None = None) -> tuple[int, int] | None:
+    """`known` is what "auto" means, where a framework has said."""
+    if value is None:
+        return None
+    try:
+        rank, world_size = known or _from_launcher() if isinstance(value, str) and value == "auto" else value
+    except (TypeError, ValueError):
+        if isinstance(value, str) and value == "auto":
+            raise
+        raise ValueError(f'shard should be (rank, world_size) or "auto", but got shard={show(value)}') from None
+    world_size = whole_number("shard's world_size", world_size, 1)
+    return whole_number("shard's rank", rank, most=world_size - 1), world_size
+
+
+def _from_launcher() -> tuple[int, int]:
+    for launcher in LAUNCHERS:
+        names = launcher.rank, launcher.world_size
+        if not all(os.environ.get(name) for name in names):
+            continue
+        try:
+            if launcher is SRUN and not 0 <= int(os.environ.get("SLURM_STEP_ID", 0)) < _SPECIAL_SLURM_STEPS:
+                continue
+            return int(os.environ[launcher.rank]), int(os.environ[launcher.world_size])
+        except ValueError as error:
+            raise ValueError(f'shard="auto" can\'t read {" and ".join(names)}: {error}') from None
+    raise ValueError(
+        'shard="auto" found no launcher: this process wasn\'t started by torchrun, mpiexec or srun. '
+        "Use one, or pass shard=(rank, world_size)."
+    )

@@ -1,0 +1,168 @@
+"""Where tasks come from. A Source describes all epochs, and opens an EpochOrder for each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from loaderpool._common import Mark, Notes, Options, Reply, Role, Task, framework
+
+from .checkpoint import Checkpoint, Position
+from .rng_log import RngLog
+from .sampler_chain import SamplerChain
+from .shuffle import Layout
+
+LogMaker = Callable[[int, dict[str, str]], RngLog]  # from an epoch and its recorded draws
+
+
+def length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a loader reads, at one moment."""
+
+    dataset: Any
+    options: Options
+    batched: bool
+    sampler: Any = None  # gives single indices if there is a `grouper`, else what a task gets. Streams have none
+    grouper: Any = None  # a batch sampler that does nothing but group the indices, which we do in its place
+    shuffle: str = "sequential"
+    shard: tuple[int, int] | None = None
+    skip_batches: int = 0
+
+
+@dataclass(frozen=True)
+class Opening:
+    epoch: int
+    log: RngLog
+    make_log: LogMaker
+    loaded: Checkpoint | None
+    resumed: Checkpoint | None  # the same, if this epoch goes on from its position
+    previous: "EpochOrder | None"  # if this epoch follows that one with no load between
+    new_workers: bool
+
+    @property
+    def position(self) -> Position:
+        return self.resumed.position if self.resumed else Position()
+
+
+class EpochOrder(ABC):
+    """One epoch's tasks, and the account of which have been delivered."""
+
+    exhausted = False
+    error: BaseException | None = None  # why it is exhausted early
+    turn = 0  # the worker that gets the first task
+    saving = False  # states are being taken in mid-epoch, so snapshots are worth their cost
+    closed = False
+
+    @abstractmethod
+    def pull(self) -> Task | None:
+        """None if there is no task just now."""
+
+    @abstractmethod
+    def delivered(self, task: Task, notes: Notes | None) -> None: ...
+
+    @abstractmethod
+    def position(self) -> Position: ...
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has run out, and every batch has been delivered."""
+        return self.exhausted
+
+    @property
+    def broken_off(self) -> bool:
+        """Whether a sampler is left in the middle of a pass."""
+        return False
+
+    @property
+    def moved_sampler_epoch(self) -> bool:
+        """Whether the epoch that a sampler now shows is of its own counting, and no word of the user's."""
+        return False
+
+    def number_of(self, task: Task) -> int:
+        """Which batch of the epoch the task that was delivered last is."""
+        return task.number
+
+    def mark_for(self, worker: int) -> Mark:
+        """Where that worker's stream starts."""
+        return Mark()
+
+    def ended(self, task: Task, notes: Notes | None) -> None:
+        """The task's worker has no more."""
+        raise NotImplementedError
+
+    def connect(self, submit: Callable[[int, Task], None]) -> None:  # noqa: B027
+        """The epoch starts. `submit` reaches the source's own workers, whose replies come to `receive`."""
+
+    def receive(self, reply: Reply) -> None:
+        raise NotImplementedError
+
+    def take_back_prefetch(self) -> None:  # noqa: B027
+        """Before the next epoch: undoes what reading ahead did to the user's objects."""
+
+    def close(self, ran_out: bool) -> None:
+        """`position` still works afterwards."""
+        self.closed = True
+
+
+class Source(ABC):
+    kind: ClassVar[str]
+    role: ClassVar[Role]
+    helpers: ClassVar[tuple[Role, ...]] = ()  # workers of its own, after those that make the batches
+    any_worker: ClassVar[bool] = True  # can make any batch
+    has_indices: ClassVar[bool] = False
+    read_once: ClassVar[bool] = False
+    computes_ahead: ClassVar[bool] = False  # opening a later epoch changes nothing
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.dataset, self.options = inputs.dataset, inputs.options
+        self.samplers = SamplerChain(inputs.sampler)
+        self.rank, self.world_size = inputs.shard or framework().distributed_rank() or (0, 1)
+
+    @property
+    def used_up_by_reading(self) -> bool:
+        return True
+
+    @property
+    def in_order(self) -> bool:
+        return self.options.in_order
+
+    def size(self) -> int | None:
+        return None
+
+    def batch_count(self) -> int:
+        """Raises TypeError if it isn't known."""
+        size, batch_size = len(self.dataset), self.options.batch_size
+        return Layout(size, batch_size, self.options.drop_last).steps() if batch_size else size
+
+    @abstractmethod
+    def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
+        """The fields of its Identity that must be ours to go on from the middle of that epoch."""
+
+    def accept(self, saved: Checkpoint) -> Checkpoint:
+        """The last word on a state that fits. It may raise ValueError, or drop what this loader can't use."""
+        return saved
+
+    def catch_up(self, loaded: Checkpoint, goes_on: bool, make_log: LogMaker) -> None:  # noqa: B027
+        """Brings the user's objects to where `loaded` left them, unless the next epoch `goes_on` from its middle."""
+
+    def position_before(self, log: RngLog) -> Position:
+        """Of an epoch that hasn't opened."""
+        return Position()
+
+    def task_at(self, epoch: int, number: int, start: Mark) -> Task:
+        """Of an epoch that began at `start`. It changes nothing."""
+        raise ValueError(
+            "With a sampler or batch_sampler, replay knows only the last batch that was delivered and the last that "
+            "failed, since reading the sampler again might change it. The loader's own order has no such limit."
+        )
+
+    @abstractmethod
+    def open(self, opening: Opening) -> EpochOrder: ...

@@ -1,0 +1,10 @@
+"""Keeps tasks in flight and delivers their batches: the iterator, the pipeline under it, and its supervisor."""
+
+from . import forks
+from .history import BatchInfo, EpochRecord, History, settings_of
+from .iterator import Iterator
+from .locked_memory import LockStage
+from .plan import BetweenIterators, Plan
+from .stages import Stage
+from .stats import Stats
+from .transfer import Sent, Transfer

@@ -1,0 +1,215 @@
+"""A pool at work on an epoch. The path of every batch is in csrc's flow.pyx, and all that is rare is here."""
+
+import threading
+from functools import partial
+from typing import Any
+
+from loaderpool._common import Outcome, Reply, Task, WarnOnce, WorkerSpec, discard, errors, wording
+from loaderpool._native.flow import END, Flow
+from loaderpool._native.memory import pid
+from loaderpool._native.scheduler import Scheduler
+from loaderpool._order import EpochOrder, OpenEpoch
+from loaderpool._pools import Pool, is_exiting
+
+from .history import History
+from .overlap import EarlyStart
+from .stages import Stage, StageThread
+from .stats import Counters
+from .supervisor import Supervisor
+
+_AGAIN = "Call iter() on the loader again."
+# Waiting is counted in slices, and never as more than a slice, so that Ctrl-Z causes no timeout.
+_SLICE = 0.1
+
+
+def _is_interruption(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or errors.from_signal_handler(error)
+
+
+class Pipeline(Flow):
+    pool: Pool
+    _order: EpochOrder
+    _counters: Counters
+
+    def __init__(self, pool: Pool, warn_once: WarnOnce, history: History) -> None:
+        self.pool, self._inbox = pool, pool.inbox
+        self._warn_once, self._history, self._latest = warn_once, history, history.latest
+        self._pid = pid()
+        self._stages: StageThread | None = None
+        self._epoch: OpenEpoch | None = None
+        self._early: EarlyStart | None = None
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether this is a forked child, in which the parent's workers and threads are of no use."""
+        return self._pid != pid() and not (self.pool.survives_fork and self._stages is None)
+
+    @property
+    def reusable(self) -> bool:
+        return self._pid == pid() and not self.pool.closed and not self.mid_step
+
+    def begin(self, epoch: OpenEpoch, specs: list[WorkerSpec], stages: list[Stage], counters: Counters) -> None:
+        pool, order, options = self.pool, epoch.order, epoch.source.options
+        self.end_epoch()
+        # A pool that doesn't prefetch makes a batch on demand, or one early for the stages if that changes nothing.
+        one_early = bool(stages) and epoch.any_worker and not epoch.source.used_up_by_reading
+        early_ones = one_early * (1 if counters.transfer is None else 2)  # one being pinned, and one being copied
+        self._least_depth = options.prefetch if pool.extra_tasks and epoch.any_worker else 0
+        self._scheduler = scheduler = Scheduler(
+            options.makers,
+            options.prefetch if pool.prefetches else 1 + early_ones,
+            balanced=epoch.any_worker or not epoch.source.in_order,
+            in_order=epoch.source.in_order,
+            budget=pool.budget if epoch.any_worker else 0,
+            turn=order.turn,
+        )
+        self._supervisor = Supervisor(
+            pool, specs, epoch.start_for, counters, partial(self._history.note_failure, epoch)
+        )
+        self._history.begin(epoch)
+        self._epoch, self._order, self._counters, self._makers = epoch, order, counters, options.makers
+        self._transfer = counters.transfer
+        self._slice, self._looked = min(_SLICE, options.timeout or _SLICE), 0.0
+        # A dataset that is told its epoch may share it between the workers, so none can be told the next one early.
+        may_overlap = pool.prefetches and epoch.source.computes_ahead and epoch.start_for(0).dataset_epoch is None
+        self._prefetches, self._looks_ahead = pool.prefetches, may_overlap and options.overlap_epochs
+        self._ended_by, self.answered = None, False
+        counters.could_overlap = may_overlap and not options.overlap_epochs
+        try:
+            self.mid_step = True
+            starts, early, self._early = [epoch.start_for(spec.id) for spec in specs], self._early, None
+            if early is None:
+                pool.begin(starts)
+            else:
+                early.keep_or_discard(epoch, specs, starts, scheduler)
+            for worker in range(options.makers):
+                if starts[worker].mark.ended:
+                    scheduler.retire(worker)
+            if stages:
+                self._inbox = self._stages = StageThread(pool.inbox, stages, options.makers)
+            order.connect(pool.submit)
+            if pool.prefetches:
+                self._fill()
+            self.mid_step = False
+            if pool.closed:
+                raise self.refusal()
+        except BaseException as error:
+            self.abort(error)
+            raise
+
+    def _on_all_sent(self) -> None:
+        assert self._epoch is not None
+        self._early = EarlyStart(self.pool, self._epoch.following())
+
+    def _on_other(self, reply: Reply) -> None:
+        if reply.outcome == Outcome.DIED:
+            self._supervisor.on_death(reply.worker)
+        elif reply.outcome == Outcome.BROKEN:
+            raise reply.open()
+        else:
+            self._order.receive(reply)
+
+    def _on_slow(self, seconds: float, first: bool) -> float:
+        if first:
+            self._supervisor.reset_clock()
+        stage = self._stages and self._stages.busy_with
+        hint = f"The thread that {stage.work} is busy, and may be what is stuck." if stage else ""
+        self.mid_step = False  # on a cluster a look is a wait too, and Ctrl-C in a wait leaves the iterator usable
+        status = self._supervisor.look(self._scheduler.awaited())
+        self.mid_step = True
+        return min(_SLICE, self._supervisor.on_wait(min(seconds, 2 * _SLICE), status, hint))
+
+    def _on_failed(self, task: Task, error: BaseException) -> None:
+        if self._epoch is not None:
+            self._history.note_failure(self._epoch, task, error)
+
+    def _on_unreadable(self, reply: Reply, error: Exception) -> Any:
+        if errors.from_signal_handler(error):
+            raise error
+        reply.fail(error)
+        return error
+
+    def _on_error(self, error: BaseException) -> None:
+        if self.mid_step or self._comes_of_closing(error):
+            self.abort(error)
+
+    def _comes_of_closing(self, error: BaseException) -> bool:
+        """Whether another thread, or a signal handler, closed the pool under us."""
+        return self.pool.closed and self._ended_by is None and not _is_interruption(error)
+
+    def _read_notes(self, task: Task, reply: Reply) -> None:
+        if (notes := reply.notes) is not None:
+            names = task.names
+            slow = [(i if names is None else wording.clean_index(names[i]), seconds) for seconds, i in notes.slow]
+            self._counters.note(slow, notes)
+            for message in notes.warnings:
+                self._warn_once(message)
+            for suspicion in notes.suspicions:
+                self._warn_once.if_repeated(*suspicion)
+        if reply.outcome == Outcome.BATCH and (task.omit or (notes is not None and notes.skipped)):
+            self._supervisor.on_skips(task, reply)
+
+    def _finish(self) -> None:
+        if self.pool.closed:  # which is why the order seems to have run out
+            raise self.refusal()
+        if self._order.error is not None:
+            raise self._order.error
+        self._ended_by, self.answered = END, True
+        self.end_epoch()
+        self.mid_step = False
+
+    def end_epoch(self) -> None:
+        """Drops whatever is undelivered. The workers stay."""
+        self._stop_stages()
+        epoch, self._epoch = self._epoch, None
+        if epoch is not None:
+            self._counters.stop()
+            epoch.order.close(ran_out=self._ended_by is END)
+            self._due = self._failed = None
+            for reply in self._scheduler.drop_finished():
+                discard(reply)
+
+    def _stop_stages(self) -> None:
+        stages, self._stages, self._inbox = self._stages, None, self.pool.inbox
+        if stages is not None:
+            stages.stop()
+
+    def close(self, wait: bool = True) -> None:
+        if self._pid == pid():
+            try:
+                self.pool.closed = True
+                if self.mid_step and self._ended_by is None:
+                    self._stop_stages()  # the step would take a closed sampler for a finished one, so it closes that
+                else:
+                    self.end_epoch()
+            finally:
+                self.pool.close(wait)
+
+    def drop(self) -> None:
+        """After an error the workers are ending already, and needn't hold up whoever frees the iterator."""
+        if not isinstance(self._ended_by, BaseException):
+            self.close()
+
+    def abort(self, error: BaseException) -> None:
+        """Ends the workers, and has every later `next` raise, since a short epoch would be silent."""
+        if self._comes_of_closing(error):
+            self.mid_step = False
+            self.close(wait=False)
+            raise self.refusal() from None
+        if not isinstance(self._ended_by, BaseException):
+            errors.explain_limit(error)
+            if errors.is_closed_descriptor(error):
+                errors.add_note(error, "A descriptor was closed by code in this process that doesn't own it.")
+            interrupted = RuntimeError(f"This iterator was interrupted in the middle of a step. {_AGAIN}")
+            self._ended_by = interrupted if _is_interruption(error) else error
+        self.close(wait=False)
+
+    def refusal(self) -> BaseException:
+        if isinstance(self._ended_by, BaseException):
+            if _AGAIN not in str(self._ended_by):
+                errors.add_note(self._ended_by, f"This ended the iterator. {_AGAIN}")
+            return self._ended_by.with_traceback(None)
+        if is_exiting() and threading.current_thread().daemon:
+            return SystemExit()  # ends a daemon thread quietly
+        what = "interrupted in the middle of a step" if self.mid_step else "closed"
+        return RuntimeError(f"This iterator was {what}. {_AGAIN}")

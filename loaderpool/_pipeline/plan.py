@@ -1,0 +1,69 @@
+"""What an iterator is made from: the loader's settings at one moment, and what the loader keeps between iterators."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from loaderpool._batch import SlabCache
+from loaderpool._common import WarnOnce, WeakBag, WorkerSpec
+from loaderpool._order import Randomness, Source, Tracker
+from loaderpool._pools import Pool, wait_until_collected
+
+from .history import History
+from .pipeline import Pipeline
+from .stages import Stage
+from .stats import Counters, Stats
+from .transfer import Transfer
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Frameworks assign to a loader late, so each `iter()` makes a new one."""
+
+    source: Source
+    randomness: Randomness
+    make_pool: Callable[[], Pool]
+    make_stages: Callable[[], list[Stage]]  # called after the forks, since it may initialise an accelerator
+    needs_framework: bool
+    make_transfer: Callable[[], Transfer | None] = type(None)  # likewise
+
+    def specs(self) -> list[WorkerSpec]:
+        source = self.source
+        roles = [source.role] * source.options.makers + list(source.helpers)
+        shared = source.dataset, source.options, source.inputs.batched, self.needs_framework
+        return [WorkerSpec(worker, role, *shared) for worker, role in enumerate(roles)]
+
+
+class BetweenIterators:
+    """What a loader keeps from one iterator to the next. It refers to no iterator, so dropping one ends its workers."""
+
+    def __init__(self, tracker: Tracker | None = None) -> None:
+        self.tracker = tracker or Tracker()
+        self.slabs = SlabCache()
+        self.pipelines: WeakBag[Pipeline] = WeakBag()
+        self.warn_once = WarnOnce()
+        self.history = History()
+        self.length_was_asked = False
+        self.closes = 0
+        self.counters = Counters()  # of the newest iterator
+        self.counters.ended = self.counters.started
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BetweenIterators, (copy.copy(self.tracker),)
+
+    def stats(self) -> Stats:
+        return self.counters.freeze(self.slabs.shared_bytes())
+
+    def close(self) -> None:
+        self.closes += 1
+        pipelines = list(self.pipelines)
+        for pipeline in pipelines[1:]:  # so that all share one grace
+            pipeline.close(wait=False)
+        try:
+            for pipeline in pipelines:
+                pipeline.close()
+        finally:
+            wait_until_collected()
+        self.counters.stop()
+        self.slabs.clear()

@@ -1,0 +1,150 @@
+"""What `stats()` returns, and the counters behind it."""
+
+import heapq
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from loaderpool._common import Notes, cpus, show
+from loaderpool._native.flow import Totals
+
+from .transfer import Transfer
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    """What `loader.stats()` says of the newest iterator. Print it for a table and a line of advice.
+
+    Attributes:
+        batches: Batches delivered so far.
+        samples: The samples in them.
+        elapsed_seconds: Time since `iter()`.
+        wait_seconds: The part of it that the loop spent in `next()`.
+        worker_busy: The share of it that each worker was busy, from 0 to 1.
+        slowest: Up to five `(index, seconds)`, the slowest sample first.
+        restarts: Workers that were replaced.
+        skipped: The indices that were left out.
+        shared_bytes: The size of the loader's shared memory.
+        shortcut: A line that names the faster way in which the batches were made, or None.
+    """
+
+    __module__ = "loaderpool"
+
+    batches: int
+    samples: int
+    elapsed_seconds: float
+    wait_seconds: float
+    worker_busy: tuple[float, ...]
+    slowest: tuple[tuple[Any, float], ...]
+    restarts: int
+    skipped: tuple[Any, ...]
+    shared_bytes: int
+    shortcut: str | None = None
+    _split: tuple[float, ...] = ()  # of the workers' time: fetching, collating, handing over
+    _copy_wait: float | None = None
+    _hint: str = ""  # advice that goes before any other
+
+    def __repr__(self) -> str:
+        rare = {"restarts": self.restarts, "skipped": self.skipped, "shortcut": self.shortcut}
+        more = "".join(f", {name}={show(value)}" for name, value in rare.items() if value)
+        return (
+            f"Stats(batches={self.batches}, samples={self.samples}, elapsed_seconds={self.elapsed_seconds:.3f}, "
+            f"wait_seconds={self.wait_seconds:.3f}{more})"
+        )
+
+    def __str__(self) -> str:
+        rate = self.samples / self.elapsed_seconds if self.elapsed_seconds else 0.0
+        busy = self.worker_busy
+        if len(busy) > 8:
+            workers = f"{min(busy):.0%} to {max(busy):.0%} ({len(busy)} workers)"
+        else:
+            workers = " ".join(f"{share:.0%}" for share in busy) or "no workers"
+        if self._split:
+            workers += ", of which {:.0%} fetching, {:.0%} collating and {:.0%} handing over".format(*self._split)
+        rows = {
+            "batches": f"{self.batches:,} ({self.samples:,} samples, {rate:,.0f} a second)",
+            "loop waited": f"{self.wait_seconds:.3f} s of {self.elapsed_seconds:.3f} s ({self._waiting():.0%})",
+            "wait for copies": self._copy_wait is not None and f"{self._copy_wait:.3f} s",
+            "workers busy": workers,
+            "shortcut": self.shortcut,
+            "slowest samples": ", ".join(f"{show(i)} ({s * 1e3:.3g} ms)" for i, s in self.slowest[:3]) or "none timed",
+            "restarts": str(self.restarts),
+            "skipped": f"{len(self.skipped)} {show(list(self.skipped))}" if self.skipped else "0",
+            "shared memory": f"{self.shared_bytes / 2**20:.1f} MiB",
+        }
+        return "\n".join([*(f"{name:<16} {text}" for name, text in rows.items() if text), self._advice()])
+
+    def _waiting(self) -> float:
+        return self.wait_seconds / self.elapsed_seconds if self.elapsed_seconds else 0.0
+
+    def _advice(self) -> str:
+        if not self.batches:
+            return "No batch has been delivered yet."
+        if self._hint:
+            return self._hint
+        if self._waiting() < 0.1:
+            return "Loading is not the bottleneck."
+        if not self.worker_busy:
+            return "Loading holds up the loop: set num_workers."
+        if sum(self.worker_busy) / len(self.worker_busy) >= 0.7:
+            return "Loading is the bottleneck: add workers if CPUs are free, or threads_per_worker if samples wait."
+        if self.slowest and self.slowest[0][1] > 10 * self.elapsed_seconds / self.batches:
+            return "Slow samples hold up the loop: look at the slowest, raise prefetch_factor, or set seed."
+        return "The loop waits while workers have time to spare: use persistent_workers or larger batches."
+
+
+class Counters(Totals):
+    """The running counters of one iterator."""
+
+    def __init__(self, workers: int = 0, threads_each: int = 1) -> None:
+        self.started = perf_counter()
+        self.ended: float | None = None
+        self.restarts = 0
+        self.busy_ns = [0] * workers
+        self.skipped: list[Any] = []
+        self.could_overlap = False
+        self.transfer: Transfer | None = None
+        self._own_threads = threads_each > 1
+        self._slowest: list[tuple[Any, float]] = []
+        self._shortcut: str | None = None
+        self._other_threads = 0.0
+
+    def note(self, slow: list[tuple[Any, float]], notes: Notes) -> None:
+        if slow:
+            self._slowest = heapq.nlargest(Notes.SLOWEST_KEPT, self._slowest + slow, key=lambda pair: pair[1])
+        self._shortcut = notes.shortcut or self._shortcut
+        self._other_threads += notes.other_threads
+
+    def _hint(self, elapsed: float, busy: float) -> str:
+        pools_compete = not self._own_threads and self._other_threads > 0.2 * busy > 0.02
+        if pools_compete and self.waited > 0.1 * elapsed and 2 * len(self.busy_ns) >= cpus.usable_cpus():
+            return (
+                "Thread pools inside the workers compete for the CPUs: set OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 "
+                "and TOKENIZERS_PARALLELISM=false, and call cv2.setNumThreads(0)."
+            )
+        if self.could_overlap and self.batches > 1 and self.first_wait > max(0.03 * elapsed, 0.5 * self.waited):
+            return "The loop waits mostly at the epoch's start: set persistent_workers and overlap_epochs."
+        return ""
+
+    def stop(self) -> None:
+        self.ended = self.ended or perf_counter()
+
+    def freeze(self, shared_bytes: int) -> Stats:
+        elapsed = (self.ended or perf_counter()) - self.started
+        busy, waited = sum(self.busy_ns), self.waited - (self.transfer.seconds_ahead if self.transfer else 0)
+        split = self.fetch_ns, self.load_ns - self.fetch_ns, busy - self.load_ns
+        return Stats(
+            batches=self.batches,
+            samples=self.samples,
+            elapsed_seconds=elapsed,
+            wait_seconds=min(max(waited, 0.0), elapsed),
+            worker_busy=tuple(min(1.0, ns / 1e9 / elapsed) if ns else 0.0 for ns in self.busy_ns),
+            slowest=tuple(self._slowest),
+            restarts=self.restarts,
+            skipped=tuple(self.skipped),
+            shared_bytes=shared_bytes,
+            shortcut=self._shortcut,
+            _split=tuple(ns / busy for ns in split) if busy else (),
+            _copy_wait=None if self.transfer is None else self.transfer.seconds_waited,
+            _hint=self._hint(elapsed, busy / 1e9),
+        )

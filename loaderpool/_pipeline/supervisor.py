@@ -1,0 +1,130 @@
+"""What an epoch does about dead workers, stalls and failing samples."""
+
+from collections.abc import Callable
+
+from loaderpool._common import EpochStart, Reply, Task, WorkerSpec, add_note, discard, log, show, wording
+from loaderpool._pools import Pool, WorkerStatus
+
+from . import diagnosis
+from .stats import Counters
+
+STALL_SECONDS = 60.0
+_DEATH_WAIT = 1.0
+_KILL_WAIT = 5.0
+
+
+class Supervisor:
+    """Turns a death or a stall into an error, or into a new worker that does the lost work again."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        specs: list[WorkerSpec],
+        start_for: Callable[[int], EpochStart],
+        counters: Counters,
+        note_failure: Callable[[Task, Exception], None],
+    ) -> None:
+        self._note_failure = note_failure
+        self._pool = pool
+        self._specs = specs
+        self._options = specs[0].options
+        self._start_for = start_for
+        self._counters = counters
+        self._timed_out: dict[int, tuple[Exception, WorkerStatus]] = {}
+        self._accidents: set[object] = set()
+        self._stall_logged = False
+        self._watching: object = None
+        self._stuck_for = 0.0
+
+    def _may_restart(self, worker: int, error: Exception, counted: bool = False) -> bool:
+        allowed = self._options.max_restarts if worker < self._options.makers else 0  # a helper's work can't be redone
+        if allowed and not counted and self._counters.restarts + len(self._timed_out) >= allowed:
+            add_note(error, f"This epoch has used up max_restarts={allowed}.")
+            return False
+        return allowed > 0
+
+    def _kill(self, status: WorkerStatus, error: Exception, restart: bool) -> None:
+        """Raises `error` unless the worker can be replaced."""
+        dead = self._pool.kill(status.worker, _KILL_WAIT if restart else 0)
+        if not (dead and restart):
+            if status.task is not None:
+                self._note_failure(status.task, error)
+            raise error
+
+    def on_death(self, worker: int) -> None:
+        accident = None
+        if worker in self._timed_out:
+            (error, status), restart = self._timed_out.pop(worker), True
+        else:
+            exit, status = self._pool.exit_of(worker), self._pool.inspect(worker)
+            error, accident = diagnosis.death(status, exit), exit.accident
+            restart = self._may_restart(worker, error, counted=accident in self._accidents)
+        self._kill(status, error, restart)
+        self._counters.restarts += accident not in self._accidents
+        self._accidents |= {accident} - {None}
+        log.warning(
+            "%s Replacing the worker (restart %d of max_restarts=%d).",
+            *(str(error).partition("\n")[0], self._counters.restarts, self._options.max_restarts),
+        )
+        if status.task is not None and self._options.max_skips:
+            _blame(status.task, status.offset, error)
+        self._pool.replace(self._specs[worker], self._start_for(worker))
+        self.reset_clock()
+
+    def reset_clock(self) -> None:
+        self._watching, self._stuck_for = None, 0.0
+
+    def look(self, awaited: int | None) -> WorkerStatus:
+        """If no batch is awaited, then the helper's items are."""
+        return self._pool.inspect(len(self._specs) - 1 if awaited is None else awaited)
+
+    def on_wait(self, seconds: float, status: WorkerStatus, hint: str) -> float:
+        """Counts time in which the awaited worker has got nowhere. Returns how long the loop may still wait."""
+        worker, timeout = status.worker, self._options.timeout
+        if self._watching not in (None, (worker, status.steps)):
+            self._stuck_for = 0.0
+        self._watching = worker, status.steps
+        self._stuck_for += seconds
+        limit = timeout or (float("inf") if self._stall_logged else STALL_SECONDS)
+        if worker in self._timed_out and self._stuck_for >= limit + _DEATH_WAIT:
+            raise self._timed_out[worker][0]  # its death would have come through the stages' thread
+        if self._stuck_for < limit or worker in self._timed_out:
+            return max(limit - self._stuck_for, 0.001)
+        stack = self._pool.stack(worker, insist=bool(timeout))
+        if not timeout:
+            self._stall_logged = True
+            log.warning("%s", f"{diagnosis.stall(status, self._stuck_for, stack)}\n{hint}".rstrip())
+            return float("inf")
+        error = diagnosis.timeout(status, timeout, stack)
+        if hint:
+            add_note(error, hint)
+        self._kill(status, error, self._may_restart(worker, error))
+        self._timed_out[worker] = error, status
+        return limit
+
+    def on_skips(self, task: Task, reply: Reply) -> None:
+        """Logs the samples that a batch lacks, or else makes the batch fail."""
+        skipped = sorted({**(task.omit or {}), **(reply.notes.skipped if reply.notes else {})}.items())
+        allowed = self._options.max_skips
+        room = allowed - len(self._counters.skipped)
+        if not reply.samples:
+            add_note(skipped[0][1], "Every sample of the batch failed, and max_skips never leaves out a whole batch.")
+            return reply.fail(skipped[0][1])
+        if len(skipped) > room:
+            add_note(skipped[room][1], f"That is one more failed sample than max_skips={allowed} allows an epoch.")
+            discard(reply)
+            return reply.fail(skipped[room][1])
+        assert task.names is not None
+        for offset, error in skipped:
+            self._counters.skipped.append(index := wording.clean_index(task.names[offset]))
+            log.warning("Skipped sample %s: %s: %s", show(index), type(error).__name__, str(error).partition("\n")[0])
+
+
+def _blame(task: Task, offset: int | None, error: Exception) -> None:
+    """One death may be chance, such as the out-of-memory killer's choice. Two at one sample are not."""
+    if offset is None:
+        task.one_by_one = True
+    elif offset in task.kills:
+        task.omit = {**(task.omit or {}), offset: error}
+    else:
+        task.kills += (offset,)

@@ -1,0 +1,11 @@
+"""Where workers live: on the calling thread, or in processes of their own."""
+
+from . import shutdown
+from .collecting import wait_until_collected
+from .inline import InlinePool
+from .messages import MessagePool, Sent
+from .pool import Cluster, Inbox, Pool, check_cluster
+from .process import WorkerProcess
+from .processes import BUDGET_PER_WORKER, MOST_GATHERED, ProcessPool, check_context, makes_processes
+from .shutdown import Shutdown, before_exit, forget_pools, is_exiting, log_stopped
+from .status import Exit, Reading, WorkerStatus

@@ -1,0 +1,60 @@
+"""Loading without workers: each task runs on the calling thread as it is submitted."""
+
+import os
+from collections.abc import Sequence
+
+from loaderpool._common import EpochStart, Outcome, Reply, WorkerSpec, errors, frameworks, generators
+from loaderpool._native.board import Board
+from loaderpool._native.inline import Runner
+from loaderpool._native.mailbox import Mailbox
+from loaderpool._worker import Fetcher, StreamEnded, make_fetcher
+
+from .pool import Pool
+from .status import WorkerStatus
+
+
+class InlinePool(Runner, Pool):
+    """`submit` is in csrc's inline.pyx."""
+
+    prefetches = False
+    _fetchers: list[Fetcher]
+
+    def __init__(self) -> None:
+        self._mailbox, self._fetchers = Mailbox(), []
+        self._scope, self._loading, self._import_watch = generators.scope, generators.loading, frameworks.import_watch
+
+    @property
+    def inbox(self) -> Mailbox:
+        return self._mailbox
+
+    def start(self, specs: Sequence[WorkerSpec]) -> None:
+        self._specs = specs
+        self.survives_fork = specs[0].options.threads_per_worker == 1
+        frameworks.watch_import()
+
+    def begin(self, starts: Sequence[EpochStart]) -> None:
+        self._clear()
+        self._seeds = starts[0].seeds
+        self._fetchers = [make_fetcher(spec, Board(), None) for spec in self._specs]
+        for fetcher, start in zip(self._fetchers, starts):
+            self._run(fetcher, fetcher.begin, (start,))
+
+    def _on_error(self, fetcher: Fetcher, reply: Reply, error: Exception) -> None:
+        if self.closed and errors.from_signal_handler(error):  # no reply is delivered any more
+            raise error
+        if isinstance(error, StreamEnded):
+            reply.outcome = Outcome.ENDED
+        else:
+            reply.fail(fetcher.annotate(error))
+
+    def inspect(self, worker: int) -> WorkerStatus:
+        return WorkerStatus(worker, os.getpid())
+
+    def close(self, wait: bool = True) -> None:
+        self.closed = True
+        self._clear()
+
+    def _clear(self) -> None:
+        for fetcher in self._fetchers:  # kept for the next close(), since a step that is under way may start threads
+            fetcher.close()
+        self._mailbox.collect([])

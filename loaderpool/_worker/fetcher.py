@@ -1,0 +1,116 @@
+"""What all ways of making a batch share. The same code runs in a worker and, without workers, in the loop."""
+
+import heapq
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from loaderpool._batch import Collator, Reserve
+from loaderpool._common import EpochStart, Notes, Phase, Seeder, Task, WorkerSpec, errors, generators, wording
+from loaderpool._native.board import Board, Cursor
+from loaderpool._native.keys import derive
+
+FETCH, COLLATE = int(Phase.FETCH), int(Phase.COLLATE)  # plain ints, for the hot path
+_NO_DEBUGGER = (
+    "breakpoint() can't read the keyboard in a worker. Use num_workers=0, or with a seed make the batch again under "
+    "the debugger with loader.replay(epoch, number)."
+)
+
+
+class Fetcher(ABC):
+    """`reserve` gives shared memory to collate into; None means that this is the main process."""
+
+    is_worker = True  # as far as get_worker_info() and worker_init_fn go
+    must_split = False  # every worker would deliver the same, unless the dataset asks which one it is in
+
+    def __init__(self, spec: WorkerSpec, board: Board, reserve: Reserve) -> None:
+        self._spec = spec
+        self._board = board
+        self._reserve = reserve
+        self._cursor = Cursor(board, 0)
+        self._names: Sequence[Any] | None = None
+        self._worker_key = 0
+        self._worker_rng: np.random.Generator | None = None
+        self.seeder = Seeder()
+        # These describe the latest batch.
+        self.samples = 0
+        self.notes: Notes | None = None
+
+    def begin(self, start: EpochStart) -> None:
+        spec, self._seeds = self._spec, start.seeds
+        self._options = replace(spec.options, **start.options)
+        if start.seeds.repeatable or not self._worker_key:  # otherwise it runs on from epoch to epoch
+            self.key_worker(start.seeds.base)
+        warn = partial(Fetcher._warn, weakref.proxy(self))  # a cycle would keep the dataset alive
+        self._collator = Collator(spec.options.collate_fn, spec.batched, start.seeds.repeatable, self._reserve, warn)
+        self._slowest = [0.0] * Notes.SLOWEST_KEPT
+        self._cursor.slow_from = 0.0
+
+    @abstractmethod
+    def load(self, task: Task, indices: Any) -> Any: ...
+
+    def load_by_shortcut(self, task: Task, indices: Any) -> Any:
+        """The same without any of the user's code, or None."""
+        return None
+
+    def take_fetch_ns(self) -> int:
+        seconds, self._cursor.fetching = self._cursor.fetching, 0.0
+        return int(seconds * 1e9)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Lets go of any threads and iterators."""
+
+    @abstractmethod
+    def rng(self) -> np.random.Generator:
+        """What `loaderpool.rng()` gives just now."""
+
+    def rng_for_other_threads(self) -> Any:
+        return self.worker_rng
+
+    def seed_framework(self) -> None:
+        self.seeder.seed_framework()
+
+    def _stream_number(self) -> int:
+        return self._spec.id
+
+    def key_worker(self, base_seed: int, for_init: bool = False) -> None:
+        self._worker_key, self._worker_rng = derive(base_seed, self._stream_number(), for_init), None
+
+    def worker_rng(self) -> np.random.Generator:
+        if self._worker_rng is None:
+            self._worker_rng = generators.generator_for(self._worker_key)
+        return self._worker_rng
+
+    def annotate(self, error: BaseException) -> BaseException:
+        """Adds where the error happened."""
+        offset = self._cursor.offset if self._cursor.offset >= 0 else None
+        where = "the main process" if self._reserve is None else f"DataLoader worker process {self._spec.id}"
+        if not any(str(note).endswith(f" in {where}.") for note in getattr(error, "__notes__", ())):
+            doing = wording.activity(self._board.phase, self._names, offset)
+            errors.add_note(error, f"Caught {type(error).__name__} {doing} in {where}.")
+            errors.explain_limit(error)
+        if type(error).__name__ == "BdbQuit" and self._reserve is not None:
+            errors.add_note(error, _NO_DEBUGGER)
+        return error
+
+    def note(self) -> Notes:
+        if self.notes is None:
+            self.notes = Notes()
+        return self.notes
+
+    def _warn(self, message: str) -> None:
+        self.note().warnings.append(message)
+
+    def _note_slow(self, shift: int = 0) -> None:
+        """Reports only what is among this worker's slowest so far, which is soon almost nothing."""
+        for seconds, offset in heapq.nlargest(len(self._slowest), self._cursor.slow):
+            if heapq.heappushpop(self._slowest, seconds) < seconds:
+                self.note().slow.append((seconds, offset + shift))
+        self._cursor.slow_from = self._slowest[0]
+        self._cursor.slow.clear()

@@ -1,0 +1,201 @@
+"""Making a batch from its indices, and leaving out the samples that fail."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from loaderpool._batch import is_table_of_columns
+from loaderpool._common import EpochStart, OwnedGenerators, Task, add_note, generators, show, tree
+from loaderpool._native.board import Cursor
+from loaderpool._native.maker import BatchMaker
+
+from .fetcher import COLLATE, FETCH, Fetcher
+from .shortcut import CheckedShortcut, choose_substitute
+from .threads import FetchThreads
+from .wrappers import bypass_warnings
+
+_ARRAYS = "loaderpool.Arrays(**{name: table[name] for name in names})"
+_REPEATED_DRAWS = (
+    "The workers repeat the same random draws: each starts with a copy of the generator {}. Draw from loaderpool.rng() "
+    "instead, or seed it in worker_init_fn. For Albumentations and MONAI, giving the loader a seed is enough."
+)
+
+
+class IndexedFetcher(BatchMaker, Fetcher):
+    """`load` is in csrc's maker.pyx."""
+
+    _threads: FetchThreads | None = None
+    _names: Sequence[Any]
+
+    def begin(self, start: EpochStart) -> None:
+        super().begin(start)
+        if self._threads is not None and self._threads.count != self._options.threads_per_worker:
+            self.close()
+        self._dataset, self._batched = self._indexable(), self._spec.batched
+        self._getitems = (getattr(self._dataset, "__getitems__", None) or None) if self._spec.batched else None
+        self._get_samples = self._getitems
+        self._may_skip = self._options.max_skips > 0
+        self._is_plain = not self._may_skip and self._getitems is None and self._options.threads_per_worker == 1
+        self._shortcut = CheckedShortcut.choose(self._dataset, self._options, self._collator, self._reserve)
+        self._samples, self._may_substitute = self._dataset, self._options.shortcuts
+        self.seeder = start.seeds.for_batches(self._spec.roots)
+        self._loads = 0
+        for message in bypass_warnings(self._dataset, self._getitems):
+            self._warn(message)
+        self._number = self._place = 0
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def _indexable(self) -> Any:
+        return self._spec.dataset
+
+    def close(self) -> None:
+        threads, self._threads = self._threads, None
+        if threads is not None:
+            threads.close()
+
+    def rng(self, cursor: Cursor | None = None) -> np.random.Generator:
+        offset = (cursor or self._cursor).offset
+        if offset not in self._generators:
+            key = self._seeds.rng_key(self._number, None if offset < 0 else self._place + offset)
+            self._generators[offset] = self.worker_rng() if key is None else generators.generator_for(key)
+        return self._generators[offset]
+
+    def rng_for_other_threads(self) -> Any:
+        return None if self._seeds.repeatable else self.worker_rng
+
+    def annotate(self, error: BaseException) -> BaseException:
+        if not self._spec.needs_framework and is_table_of_columns(self._spec.dataset):
+            add_note(
+                error, f"Indexing a {type(self._spec.dataset).__name__} gives columns. For its rows, use {_ARRAYS}."
+            )
+        return super().annotate(error)
+
+    def _load_with_care(self, task: Task, indices: Any, listed: list[Any]) -> Any:
+        omit: Collection[int] = task.omit or ()
+        if task.one_by_one:
+            return self._attempt(indices, listed, {*omit, *self._find_failing(listed, omit)})
+        if self._may_substitute and not omit:
+            self._try_substitute(listed)
+        try:
+            return self._attempt(indices, listed, omit)
+        except Exception as error:
+            # With skipping on, no single sample raised this. See whether any fails alone.
+            omit = {*omit, *(self.notes.skipped if self.notes else ())}
+            if not self._may_skip or isinstance(error, MemoryError) or not (bad := self._find_failing(listed, omit)):
+                raise
+        return self._attempt(indices, listed, {*omit, *bad})
+
+    def _first_names(self) -> str:
+        return show(list(islice(self._names or (), 8)))
+
+    def _load_watching_generators(self, task: Task, indices: Any) -> Any:
+        """Two batches of other samples that take a generator through the same states have had the same draws."""
+        owned, names = OwnedGenerators(self._spec.roots, self._seeds.repeatable), self._first_names()
+        batch = self.load(task, indices)
+        for path, move in owned.moves().items():
+            self.note().suspicions.append((_REPEATED_DRAWS.format(path), move, names + self._first_names()))
+        return batch
+
+    def _try_substitute(self, listed: list[Any]) -> None:
+        def before_sample(offset: int) -> None:
+            self._board.phase, self._cursor.offset = FETCH, offset
+
+        self._may_substitute = False
+        # Only the stacker can be given a Deferred, and threads had better do their own writing.
+        stacks = self._collator.stacking is not None and not self._collator.is_customised(())
+        defer = stacks and self._options.threads_per_worker == 1
+        if (found := choose_substitute(self._dataset, listed, defer, before_sample, self.note)) is not None:
+            self._samples = found
+            if self._getitems is not None:
+                self._get_samples = lambda indices: [found[index] for index in indices]
+
+    def _attempt(self, indices: Any, listed: list[Any], omit: Collection[int]) -> Any:
+        """Returns None, with no samples, if all were left out."""
+        if self._is_plain and listed and not omit:
+            return self._make_plainly(listed)
+        self._restart()
+        offsets = [offset for offset in range(len(listed)) if offset not in omit] if omit else range(len(listed))
+        self.samples = len(offsets)
+        if omit and not offsets:
+            return None
+        if self._getitems is not None or not listed:
+            wanted = [listed[offset] for offset in offsets] if omit else indices
+            started = perf_counter()
+            samples = self._get_samples(wanted) if self._get_samples else []
+            self._cursor.fetching += perf_counter() - started
+            self._board.phase = COLLATE
+            return self._collator.collate(samples, [self._names[i] for i in offsets] if omit else self._names)
+        kept: list[Any] = []
+        builder = self._collator.start(len(offsets), kept)
+        fetch = self._fetch_in_turn if self._options.threads_per_worker == 1 else self._fetch_together
+        for offset, (sample, error) in zip(offsets, fetch(listed, offsets)):
+            if error is not None:
+                self._skip_or_raise(offset, error)
+                continue
+            kept.append(self._names[offset])
+            self._board.phase = COLLATE
+            builder.add(sample)
+        self.samples = len(kept)
+        if not kept:
+            return None
+        if self._cursor.slow:
+            self._note_slow()
+        return builder.result()
+
+    def _fetch_in_turn(self, listed: list[Any], offsets: Sequence[int]) -> Any:
+        for offset in offsets:
+            try:
+                outcome = self._cursor.fetch(self._samples, listed[offset], offset), None
+            except Exception as error:
+                yield None, error
+            else:
+                yield outcome
+
+    def _fetch_together(self, listed: list[Any], offsets: Sequence[int]) -> Any:
+        if (threads := self._threads) is None:
+            in_worker = self._reserve is not None
+            threads = self._threads = FetchThreads(self._options.threads_per_worker, self._board, in_worker)
+        started = perf_counter()
+        outcomes = threads.run([partial(self._fetch_on_thread, listed[offset], offset) for offset in offsets])
+        self._cursor.fetching += perf_counter() - started
+        return outcomes
+
+    def _fetch_on_thread(self, index: Any, offset: int, cursor: Cursor) -> Any:
+        cursor.slow_from = self._cursor.slow_from
+        generators.scope.source = partial(self.rng, cursor)
+        try:
+            sample = cursor.fetch(self._samples, index, offset)
+        finally:
+            generators.scope.source = None  # an idle thread must not keep the dataset alive
+        self._cursor.slow.extend(cursor.slow)
+        cursor.slow.clear()
+        return tree.snapshot(sample, subclasses=True)  # the thread's next sample may be made in the same buffer
+
+    def _skip_or_raise(self, offset: int, error: BaseException) -> None:
+        self._board.phase, self._cursor.offset = FETCH, offset
+        if not (self._may_skip and isinstance(error, Exception)):
+            raise error
+        self.note().skipped[offset] = self.annotate(error)
+        self._cursor.offset = -1
+
+    def _find_failing(self, listed: list[Any], omit: Collection[int]) -> list[int]:
+        """Makes a batch of each sample alone, and returns the offsets of those that raise."""
+        phase, bad = self._board.phase, []
+        self._restart()
+        for offset, index in enumerate(listed):
+            if offset in omit:
+                continue
+            try:
+                self._board.phase, self._cursor.offset = FETCH, offset
+                samples = self._getitems([index]) if self._getitems else [self._dataset[index]]
+                self._board.phase = COLLATE
+                self._options.collate_fn(samples if self._spec.batched else samples[0])
+            except Exception as error:
+                self.note().skipped[offset] = self.annotate(error)
+                bad.append(offset)
+        self._board.phase, self._cursor.offset = phase, -1
+        return bad

@@ -1,0 +1,214 @@
+"""The pool whose workers live on a Ray cluster."""
+
+import asyncio
+import contextlib
+import pickle
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ray
+
+from loaderpool._batch import decode, encode
+from loaderpool._common import EpochStart, Outcome, Reply, Role, Task, WorkerSpec, add_note, log
+from loaderpool._native.indices import Indices
+from loaderpool._native.mailbox import Mailbox
+from loaderpool._pools import BUDGET_PER_WORKER, MOST_GATHERED, Exit, Inbox, MessagePool, WorkerStatus
+from loaderpool._worker import Parcel, frames
+
+from ._actor import Actor, Shared, check_connected
+from ._environment import environment_for_workers
+from ._host import ABANDON, Answer
+from ._room import explain_wait, needs_of
+from ._thread import RayThread
+
+_CHECK_EVERY = 0.5  # seconds between looks at the connection, and at the room for workers that wait
+_LOOK_WAIT = 0.02  # the longest that the loop waits to hear what a worker is doing
+_STACK_WAIT = 2.0
+_ALL_AT_ONCE = 1_000_000  # a task is a call that lasts until it is answered, and may come before those ahead of it
+
+
+class _RemoteReply(Reply):
+    message: Any = None
+    size = 0
+
+    def open(self) -> Any:
+        if self.message is not None:
+            self.value, self.message = decode(self.message, self.size, lend=True), None
+        return self.value
+
+    def fail(self, error: BaseException | None) -> None:
+        self.message = None
+        super().fail(error)
+
+
+class RayPool(MessagePool):
+    """Keeps the account of tasks and replies. Each worker's `Actor` does the talking, on a thread."""
+
+    extra_tasks = 1  # for the one that is on its way. It grows with the bundles
+
+    def __init__(self, shell: Any, options: dict[str, Any]) -> None:
+        self._generation, self._held = 0, []
+        self._make_actor = shell.options(**options, max_concurrency=_ALL_AT_ONCE).remote
+        self._needs = needs_of(options)
+        self._lacking = ""
+        self._actors: list[Actor] = []
+        self._arrived = Mailbox()  # each an actor, and what it has delivered
+        self._thread: RayThread | None = None
+
+    @property
+    def inbox(self) -> Inbox:
+        return self
+
+    def start(self, specs: Sequence[WorkerSpec]) -> None:
+        self.budget = specs[0].options.num_workers * BUDGET_PER_WORKER
+        self._may_bundle = specs[0].role is Role.INDEXED  # a stream's batch mustn't wait for a later one's items
+        self._parcel = Parcel(specs[0])
+        self._shared = Shared(self._make_actor, ray.put(self._parcel.pack()), environment_for_workers(), self._deliver)
+        self._thread = RayThread(self._supervise, partial(self._deliver, None))
+        for spec in specs:
+            self._launch(spec)
+
+    def _deliver(self, actor: Actor | None, what: Answer | Exception | Exit) -> None:
+        if not self.closed:
+            self._arrived.put((actor, what))
+
+    def _soon(self, action: Any, *arguments: Any) -> None:
+        assert self._thread is not None
+        self._thread.soon(self._if_connected, action, arguments)
+
+    def _if_connected(self, action: Any, arguments: tuple[Any, ...]) -> None:
+        check_connected()
+        action(*arguments)
+
+    def _launch(self, spec: WorkerSpec) -> None:
+        self._actors[spec.id : spec.id + 1] = [actor := Actor(spec.id, spec.role, self._shared)]
+        self._soon(actor.start)
+
+    async def _supervise(self, stopping: asyncio.Event) -> None:
+        since = time.monotonic()
+
+        def check() -> None:
+            nonlocal since
+            if not (waiting := sum(not actor.node and actor.exit is None for actor in self._actors)):
+                since, self._lacking = time.monotonic(), ""
+            elif not self._lacking:
+                self._lacking = explain_wait(self._needs, len(self._actors), waiting, time.monotonic() - since)
+                if self._lacking:
+                    log.warning("%s The loader goes on waiting, unless it has a timeout.", self._lacking)
+
+        try:
+            while not stopping.is_set():
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(stopping.wait(), _CHECK_EVERY)
+                self._soon(check)
+                if not ray.is_initialized():  # which that call reports, and once is enough
+                    await stopping.wait()
+        finally:
+            await asyncio.gather(*(actor.stop() for actor in self._actors), return_exceptions=True)
+            self._shared.dataset = None
+
+    def _tell(self, worker: int, start: EpochStart) -> None:
+        self._soon(self._actors[worker].send, (frames.BEGIN, (), self._parcel.message_for(start), b""))
+
+    def _abandon_earlier(self, worker: int) -> None:
+        self._soon(self._actors[worker].send, (ABANDON, (self._generation,), b"", b""))
+
+    def submit(self, worker: int, task: Task) -> None:
+        self._send(worker, task, self._generation)
+
+    def _send(self, worker: int, task: Task, generation: int) -> None:
+        body, size = _pack(task.indices)
+        words = generation, task.number, task.place, task.one_by_one, task.wants_snapshot, size
+        omit = pickle.dumps(dict.fromkeys(task.omit)) if task.omit else b""
+        self._actors[worker].unanswered.append((generation, task))
+        self._soon(self._actors[worker].send, (frames.TASK, words, body, omit))
+
+    def wait(self, seconds: float) -> list[Any]:
+        return self._arrived.wait(seconds)
+
+    def wake(self) -> None:
+        self._arrived.wake()
+
+    def collect(self, ready: list[Any]) -> list[Reply]:
+        replies, self._held = self._held, []
+        for actor, what in self._arrived.collect(ready):
+            if isinstance(what, Exit):
+                check_connected()  # or else that is why it has ended
+            if isinstance(what, Exception):
+                replies.append(broken := Reply(0, Outcome.BROKEN))
+                broken.value = what
+            elif isinstance(what, Exit):
+                actor.exit = what
+                self._on_death(actor.worker, list(actor.unanswered), replies)
+            elif (generation := what[1][0]) == self._generation:
+                replies.append(self._read(actor, what))
+            else:
+                self._on_other_epoch(generation, self._read(actor, what))
+        return replies
+
+    def _read(self, actor: Actor, answer: Answer) -> Reply:
+        outcome, (generation, number, _, size, samples, _, *times), body, notes = answer
+        reply = _RemoteReply(actor.worker, outcome, number)
+        reply.samples, reply.cost = samples, max(size, self.budget // MOST_GATHERED)
+        reply.busy_ns, reply.fetch_ns, reply.load_ns = times
+        reply.notes = pickle.loads(notes) if notes else None
+        if outcome == Outcome.BATCH:
+            reply.message, reply.size = body, size
+            if self._may_bundle:
+                self._shared.bundle.note(size, reply.busy_ns)
+                self.extra_tasks = 3 * self._shared.bundle.tasks - 2  # two bundles at the worker, and one gathering
+        elif body:
+            reply.value = pickle.loads(body)
+            add_note(reply.value, f"The worker runs on {actor.node}.")
+        while actor.unanswered:
+            sent_in, task = actor.unanswered.popleft()
+            if (sent_in, task.number) == (generation, number):
+                break
+        return reply
+
+    def inspect(self, worker: int) -> WorkerStatus:
+        actor = self._actors[worker]
+        if self._thread is not None and actor.exit is None:
+            self._thread.result(actor.look, _LOOK_WAIT)
+        status = actor.status()
+        if self._lacking and not actor.node:
+            return replace(status, activity=f"{status.activity}. {self._lacking[:-1]}")
+        return status
+
+    def stack(self, worker: int, insist: bool) -> str:
+        assert self._thread is not None
+        return self._thread.result(partial(self._actors[worker].stack, insist), _STACK_WAIT) or ""
+
+    def exit_of(self, worker: int) -> Exit:
+        return self._actors[worker].exit or Exit()
+
+    def kill(self, worker: int, seconds: float) -> bool:
+        """Nothing that it still does can reach us, so it is as good as dead."""
+        self._soon(self._actors[worker].kill)
+        return True
+
+    def replace(self, spec: WorkerSpec, start: EpochStart) -> None:
+        lost = list(self._actors[spec.id].unanswered)
+        self._launch(spec)
+        self._send_again(spec.id, start, lost)
+
+    def close(self, wait: bool = True) -> None:
+        self.closed, self._early_replies, self._held = True, (), []
+        self._arrived.collect([])
+        self.wake()
+        if self._thread is not None:
+            self._thread.stop()
+            if wait:
+                self._thread.join()
+
+
+def _pack(indices: Any) -> tuple[bytes, int]:
+    if isinstance(indices, _RemoteReply):  # a Feed's items, which go on as the feeder packed them
+        return bytes(indices.message), indices.size
+    if isinstance(indices, Indices):
+        return indices.data, frames.RAW_INDICES
+    body = b"" if indices is None else encode(indices, "indices").to_bytes()
+    return body, len(body)

@@ -1,0 +1,135 @@
+"""torch's answers to what the core asks of a framework."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate
+
+from loaderpool._common import Access, Framework, Shortcut, Stacking, Substitute, TableOf
+
+from . import _collate, _private, _shared_tensors, _shortcuts, _tensors
+
+
+class TorchFramework(Framework):
+    def __init__(self) -> None:
+        _tensors.describe_to_core()
+        self._generators = {"torch": _access(torch.default_generator)}
+
+    def is_stream(self, dataset: Any) -> bool:
+        return isinstance(dataset, IterableDataset)
+
+    def is_datapipe(self, dataset: Any) -> bool:
+        # isinstance with IterDataPipe also accepts unrelated things, through its metaclass.
+        return bool({IterDataPipe, MapDataPipe} & set(type(dataset).__mro__))
+
+    def distributed_rank(self) -> tuple[int, int] | None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return None
+
+    def take_rank(self, rank: int, world_size: int) -> None:
+        """The group has no backend, so it connects to nobody, and a collective raises."""
+        dist: Any = torch.distributed
+        if dist.is_available() and not dist.is_initialized():
+            dist.Backend.register_backend("loaderpool", lambda *_: dist.ProcessGroup(rank, world_size), devices=["cpu"])
+            dist.init_process_group("loaderpool", store=dist.HashStore(), rank=rank, world_size=world_size)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def is_dense(self, value: Any) -> bool:
+        return (
+            isinstance(value, torch.Tensor)
+            and value.is_cpu
+            and value.layout is torch.strided
+            and not (value.is_nested or value.requires_grad)
+        )
+
+    def private_copy(self, tensor: Any) -> Any:
+        return tensor if _shared_tensors.was_shared_by_user(tensor.untyped_storage()) else _tensors.clone(tensor)
+
+    is_private = staticmethod(_tensors.is_private)
+
+    def table_of(self, dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | None:
+        return _shortcuts.table_of(dataset, inner)
+
+    def shortcut(self, dataset: Any) -> Shortcut | None:
+        return _shortcuts.WholeColumns(dataset) if _shortcuts.WholeColumns.suits(dataset) else None
+
+    def substitute(self, dataset: Any, indices: Sequence[Any], defer: bool) -> Substitute | None:
+        return _shortcuts.substitute(dataset, indices, defer)
+
+    def index_blocks(self, sampler: Any) -> Iterator[Any] | None:
+        return _shortcuts.index_blocks(sampler)
+
+    def from_numpy(self, array: Any) -> Any:
+        return torch.from_numpy(array)
+
+    def stack(self, tensors: Sequence[Any]) -> Any:
+        return _collate.stack(tensors)
+
+    def stacking(self, collate_fn: Any, same_everywhere: bool, in_worker: bool) -> Stacking | None:
+        if collate_fn is not default_collate:
+            return None
+        # Outside a worker, torch.stack keeps a channels-last layout, and that decides which kernels run.
+        general = _collate.collate_contiguous if same_everywhere else default_collate
+        return Stacking(general, True, not (in_worker or same_everywhere), _collate.customised_types)
+
+    def reduce(self, value: Any) -> Any:
+        return _tensors.reduce(value)
+
+    def reduce_to_buffer(self, value: Any, on_shared: Callable[[Any], None]) -> Any:
+        return _tensors.reduce_to_buffer(value, on_shared)
+
+    def bytes_of(self, memory: Any) -> memoryview:
+        return _tensors.bytes_of(memory)
+
+    def shared_memory(self) -> Any:
+        return _shared_tensors.shared_files()
+
+    def sending_dataset(self) -> AbstractContextManager[None]:
+        return _shared_tensors.noting_moves()
+
+    def enter_worker(self, seed: int, same_everywhere: bool, shared_memory: Any) -> None:
+        torch.set_num_threads(1)
+        torch.manual_seed(seed)
+        _shared_tensors.inherit(shared_memory or {})
+        with contextlib.suppress(_private.Missing):
+            _collate.keep_out_of_dev_shm(like_stock=not same_everywhere)
+
+    def set_worker_info(self, info: Any, on_read: Callable[[], None] | None) -> None:
+        """Hugging Face streams and WebDataset split themselves by torch's answer alone."""
+        # If that can't be set, they never ask which worker they are in, and Loader warns of that.
+        if (kind := getattr(getattr(_private, "worker", None), "WorkerInfo", None)) is None:
+            return
+
+        def note_read(self: Any, name: str) -> Any:
+            if on_read is not None and name in ("id", "seed"):
+                on_read()
+            return object.__getattribute__(self, name)
+
+        kind = kind if on_read is None else type("WorkerInfo", (kind,), {"__getattribute__": note_read})
+        _private.worker._worker_info = None if info is None else kind(**vars(info))
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes 200 us, to seed every backend
+
+    def global_generators(self) -> dict[str, Access]:
+        return self._generators
+
+    def is_global_generator(self, value: Any) -> bool:
+        return value is torch.default_generator
+
+    def access(self, value: Any) -> Access | None:
+        return _access(value) if isinstance(value, torch.Generator) else None
+
+
+def _access(generator: torch.Generator) -> Access:
+    return Access(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    )

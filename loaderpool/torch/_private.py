@@ -1,0 +1,105 @@
+"""Every private name of torch's that we use. Each is looked up when it is needed, and a test checks that all exist."""
+
+import pkgutil
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+NAMES = {
+    "BaseDataLoaderIter": "torch.utils.data.dataloader:_BaseDataLoaderIter",
+    "profiler_enabled": "torch._C._autograd:_profiler_enabled",
+    "worker": "torch.utils.data._utils.worker",
+    "collate": "torch.utils.data._utils.collate:collate",
+    "collate_tensor": "torch.utils.data._utils.collate:collate_tensor_fn",
+    "collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
+    "rebuild_from_type": "torch._tensor:_rebuild_from_type_v2",
+    "rebuild_tensor_v2": "torch._utils:_rebuild_tensor_v2",
+    "rebuild_tensor_v3": "torch._utils:_rebuild_tensor_v3",
+    "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
+    "is_zerotensor": "torch:Tensor._is_zerotensor",
+    "shared_fd": "torch:UntypedStorage._get_shared_fd",
+    "shared_name": "torch:UntypedStorage._share_filename_cpu_",
+    "storage_from_fd": "torch:UntypedStorage._new_shared_fd_cpu",
+}
+# Of a loader, beside its options.
+LOADER_SETTINGS = (
+    *("dataset", "sampler", "batch_sampler", "generator", "pin_memory_device"),
+    *("_index_sampler", "_IterableDataset_len_called"),
+)
+HOOKS = "_forward_hooks", "_forward_pre_hooks"  # attributes of a module
+
+
+class Missing(AttributeError):
+    pass
+
+
+def is_starting_iterator(frame: FrameType) -> bool:
+    """Whether it is the constructor of one of torch's own iterators."""
+    return (
+        frame.f_code.co_name == "__init__"
+        and frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
+        and "loader" in frame.f_code.co_varnames
+    )
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """The public ways between the two kinds of storage warn."""
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+
+
+def holders(tensor: Any) -> tuple[Any, ...]:
+    """Counts of what refers to its memory, in Python and in C++. Those of a new tensor vary by version."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    counts = tensor._use_count(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    # Storage that can't be resized is someone else's, such as NumPy's.
+    return *counts, storage.resizable(), base is not None and (base._use_count(), sys.getrefcount(base))
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The ordinary tensors that hold its memory."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.layout is torch.jagged:
+        parts = tensor.offsets(), tensor.lengths(), tensor.values()  # type: ignore[attr-defined]
+        return [part for part in parts if part is not None]
+    return [tensor.values() if tensor.is_nested else tensor]
+
+
+def hooks(step: Any) -> bool:
+    """Whether calling it runs a forward hook, if it is a module."""
+    everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
+    return isinstance(step, torch.nn.Module) and any((*(getattr(step, name) for name in HOOKS), *everywhere))
+
+
+def log_ratio(crop: Any) -> Any:
+    """torchvision's v2 works this out once, and ignores a later change of `ratio`."""
+    return crop._log_ratio
+
+
+def fill(crop: Any) -> Any:
+    """Likewise. Raises if there is one for each type of input."""
+    if list(crop._fill) != ["others"]:
+        raise KeyError("others")
+    return crop._fill["others"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    try:
+        found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (ImportError, AttributeError):
+        raise Missing(
+            f"This torch has no {NAMES[name]}, which loaderpool needs for this. Upgrade loaderpool."
+        ) from None
+    return found

@@ -1,0 +1,154 @@
+"""Stock mode: torch's draws, in torch's order, and what it takes to resume them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from loaderpool._common import Access, Seeds, generators, load_framework, plain, stateful, warn
+from loaderpool._native.keys import derive
+from loaderpool._order import FIRST, ITER, NOW, Checkpoint, EpochOrder, Randomness, RngLog, Source, Upcoming
+
+_T = TypeVar("_T")
+
+
+class PrivateRng:
+    """States that stand in for global generators while an action runs."""
+
+    def __init__(self) -> None:
+        self.states: dict[str, Any] = {}
+
+    def run(self, action: Callable[[], _T]) -> _T:
+        if not self.states:
+            return action()
+        real = generators.global_generators()
+        outer = {name: real[name].get() for name in self.states}
+        try:
+            for name, state in self.states.items():
+                real[name].set(state)
+            return action()
+        finally:
+            for name, state in outer.items():
+                self.states[name] = real[name].get()
+                real[name].set(state)
+
+
+def _torch_generator() -> Access:
+    return load_framework().global_generators()["torch"]
+
+
+class ResumedTorchRng(PrivateRng):
+    """torch's generator as it was at the checkpoint, for the epochs after a resume.
+
+    It gives way for good once the user restores or reseeds the real one.
+    """
+
+    _seed: int | None = None
+    _encoded: tuple[Any, str] = (None, "")
+
+    def load(self, text: str | None) -> None:
+        self.states, self._seed = {} if text is None else {"torch": plain.loads(text)}, torch.initial_seed()
+        self.review()
+
+    def review(self) -> None:
+        if self.states and (torch.initial_seed() != self._seed or _torch_generator().get() == self.states["torch"]):
+            self.states = {}
+
+    def save(self) -> str:
+        self.review()
+        state = self.states.get("torch") or _torch_generator().get()
+        if state != self._encoded[0]:
+            self._encoded = state, plain.dumps(state)
+        return self._encoded[1]
+
+
+class _StockLog(RngLog):
+    """Also records the global generators that a sampler draws from as it starts, and replays them in private."""
+
+    def __init__(self, source: Source, replay: dict[str, str], resumed: PrivateRng) -> None:
+        super().__init__(source.samplers, replay)
+        replays_globals = any("." not in key and not key.startswith(NOW) for key in replay)
+        self._private = PrivateRng() if replays_globals else resumed
+
+    @property
+    def leaves_reads_alone(self) -> bool:
+        return not self._private.states
+
+    def at_iter(self, action: Callable[[], object]) -> None:
+        self._global_step(ITER, action)
+
+    def read(self, number: int, first: bool, action: Callable[[], _T]) -> _T:
+        return self._global_step(FIRST, action) if first else self._private.run(action)
+
+    def _global_step(self, step: str, action: Callable[[], _T]) -> _T:
+        real = generators.global_generators()
+        for name in real:
+            if text := self._replay.get(f"{step}/{name}"):
+                self._private.states[name] = plain.loads(text)
+        return self._private.run(lambda: self._step(step, action, real))
+
+
+class StockRandomness(Randomness):
+    mode = "stock"
+    promises_resume = False
+
+    def __init__(self, generator: torch.Generator | None, resumed: ResumedTorchRng) -> None:
+        self._generator = generator
+        self._resumed = resumed
+        self._log: RngLog | None = None
+
+    def starts_at_once(self, source: Source) -> bool:
+        return not source.read_once
+
+    def log(self, source: Source, epoch: int, draws: dict[str, str]) -> RngLog:
+        return _StockLog(source, draws, PrivateRng())
+
+    def open(
+        self, source: Source, upcoming: Upcoming, running: Seeds | None, open_order: Callable[[RngLog], EpochOrder]
+    ) -> tuple[Seeds, EpochOrder]:
+        self._resumed.review()
+        self._log = log = _StockLog(source, upcoming.resumed.position.draws if upcoming.resumed else {}, self._resumed)
+        _warn_if_redrawn(source, upcoming.resumed)
+        if seeds := running or _inherit_seeds(source, upcoming):
+            return seeds, open_order(log)
+        # torch calls iter(sampler), then draws the workers' seed, and with workers calls iter(sampler) again.
+        sampler, workers = source.inputs.sampler, source.options.num_workers
+        order = None if workers else open_order(log)
+        if workers and sampler is not None and source.inputs.grouper is None:
+            self._resumed.run(lambda: iter(sampler))
+        base = self._resumed.run(lambda: int(torch.empty((), dtype=torch.int64).random_(generator=self._generator)))
+        if self._resumed.states and source.rank:  # all ranks may have loaded one state
+            base = derive(base, source.rank) >> 2
+        return Seeds(base), order or open_order(log)
+
+    def save(self, source: Source, draws: dict[str, str]) -> dict[str, str]:
+        # torch's random samplers have a `generator`, and use the global one if it is None.
+        uses_global = any(getattr(sampler, "generator", 0) is None for sampler in source.samplers)
+        if uses_global or any(key.endswith("/torch") for key in (self._log.saved() if self._log else draws)):
+            return {**draws, f"{NOW}/torch": self._resumed.save()}
+        return draws
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self._resumed.load(checkpoint.position.draws.get(f"{NOW}/torch"))
+
+
+def _inherit_seeds(source: Source, upcoming: Upcoming) -> Seeds | None:
+    """After a resume there must be no draw that the unbroken run didn't make."""
+    saved = upcoming.loaded if source.options.persistent_workers else upcoming.resumed
+    if saved is None or saved.base_seed is None:
+        return None
+    if upcoming.resumed and saved.position.streams:  # a stream's order may depend on the seed
+        return Seeds(saved.base_seed)
+    return Seeds(derive(saved.base_seed, saved.epoch, saved.position.mark.batches, source.rank) >> 2)
+
+
+def _warn_if_redrawn(source: Source, resumed: Checkpoint | None) -> None:
+    """Only a new worker's generators can be seeded as they were when the stream began."""
+    if resumed is None or not resumed.position.under_way or stateful.is_from_hugging_face(source.dataset):
+        return
+    read_forward = any(mark.batches and not mark.ended and mark.snapshot is None for mark in resumed.position.streams)
+    if read_forward and (not source.options.num_workers or (source.options.persistent_workers and resumed.epoch)):
+        warn(
+            "This stream resumes by being read again, but the global generators aren't as they were. If it shuffles "
+            "with them, some items will repeat and others be lost. Set seed, or give it a state_dict()."
+        )

@@ -1,0 +1,118 @@
+"""overlap_epochs changes when batches are made, and nothing else."""
+
+import itertools
+import mmap
+import os
+import random
+import signal
+import time
+
+import pytest
+from support import Made, Seasons, assert_same, descendants, eventually, fail, flat, kill_self, noisy
+
+from loaderpool import Loader, WorkerDiedError, get_worker_info
+
+OPTIONS = {"shuffle": True, "seed": 1, "num_workers": 2, "persistent_workers": True}
+
+
+class Counted:
+    """Counts the samples that each worker has made, and does `action` for those of epoch 1."""
+
+    def __init__(self, action=list):
+        self.counts, self.action = mmap.mmap(-1, 2), action
+        with Loader(Made(1, lambda _: get_worker_info().seed - get_worker_info().id), **OPTIONS) as probe:
+            self.second = [flat(probe) for _ in range(2)][1][0]
+
+    def __call__(self, index):
+        info = get_worker_info()
+        self.counts[info.id] += 1
+        if info.seed - info.id == self.second:
+            self.action()
+        return index
+
+    def reaches(self, total):
+        return eventually(lambda: sum(self.counts[:]) >= total, 20) and sum(self.counts[:]) == total
+
+
+@pytest.mark.fork
+def test_the_next_epoch_is_begun_early_and_that_work_is_kept():
+    counted = Counted()
+    with Loader(Made(12, counted), overlap_epochs=True, **OPTIONS) as loader:
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            assert sorted(flat(loader)) == list(range(12)) and counted.reaches(12 * epoch + 16)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.fork  # a fork server collects a killed worker at once, which may leave none to kill
+def test_batches_are_as_without_it_whatever_happens_between_epochs(seed):
+    def run(overlap):
+        rng, helpers, seen = random.Random(seed), descendants(), []
+        dataset = rng.choice([Made(11, noisy), Seasons(11)])
+        options = {"overlap_epochs": overlap, "max_restarts": 99, "pin_memory": rng.random() < 0.3, **OPTIONS}
+        with Loader(dataset, 2, **options) as loader:
+            state = loader.state_dict()
+            for _ in range(8):
+                change = rng.randrange(8)
+                if change == 0:
+                    loader.set_epoch(rng.randrange(4))
+                elif change == 1 and state["size"] == dataset.size:
+                    loader.load_state_dict(state)
+                elif change == 2:
+                    dataset.size -= 1
+                elif change == 3:
+                    loader.seed, state = rng.randrange(9), {"size": None}
+                elif change == 4:
+                    loader.prefetch_factor = rng.randint(1, 3)
+                for batch in itertools.islice(loader, rng.choice([None, None, 1, 5])):
+                    seen.append(batch.copy())
+                    if rng.random() < 0.1:
+                        state = loader.state_dict()
+                        os.kill(min(descendants() - helpers), signal.SIGKILL)
+        return seen
+
+    assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize(("action", "kind"), [(fail, ValueError), (kill_self, WorkerDiedError)])
+@pytest.mark.parametrize("skipped", [False, True])
+@pytest.mark.fork
+def test_an_error_waits_for_its_own_epoch(action, kind, skipped):
+    with Loader(Made(6, Counted(action)), overlap_epochs=True, **OPTIONS) as loader:
+        assert len([time.sleep(0.05) for _ in loader]) == 6
+        if skipped:
+            loader.set_epoch(2)
+            assert sorted(flat(loader)) == list(range(6))
+        else:
+            with pytest.raises(kind):
+                list(loader)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"persistent_workers": False}, "persistent_workers"), ({"shuffle": False, "sampler": [0]}, "computed ahead")],
+)
+def test_it_is_refused_where_it_cannot_work(options, named):
+    with pytest.raises(ValueError, match=named):
+        Loader(Made(4), overlap_epochs=True, **OPTIONS | options)
+
+
+def test_the_stats_suggest_it_when_the_start_is_what_the_loop_waits_for():
+    with Loader(Made(6, lambda _: time.sleep(0.1) or 0), **OPTIONS) as loader:
+        for _ in loader:
+            time.sleep(0.1)
+        assert "overlap_epochs" in str(loader.stats())
+
+
+@pytest.mark.fork
+def test_no_work_is_wasted_on_a_dataset_that_is_told_its_epoch():
+    class Told(Made):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    counted = Counted()
+    with Loader(Told(12, counted), overlap_epochs=True, **OPTIONS) as loader:
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            assert sorted(flat(loader)) == list(range(12))
+    assert sum(counted.counts[:]) == 36

@@ -1,0 +1,304 @@
+"""Runs each recipe of the guide and the README, and checks what the text claims for it."""
+
+import json
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from launching import LOOPBACK, ROOT, snippets, torchrun
+from PIL import Image
+from support import At, Made, assert_same, flat, kilobytes
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+import loaderpool
+from loaderpool.torch import DataLoader
+
+GUIDE = "docs/guide.md"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def recipe(heading, *changes, block=0):
+    """Its code after the guide's imports, with each (old, new) replaced."""
+    code = snippets(GUIDE, heading)[block]
+    for old, new in changes:
+        assert old in code
+        code = code.replace(old, new)
+    return snippets(GUIDE)[0] + code
+
+
+def follow(code, **names):
+    exec(code, names)
+    return names
+
+
+def shown(heading):
+    """The outputs that a section of the README prints."""
+    section = (ROOT / "README.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"```text\n(.*?)\n```", section, re.S)
+
+
+def without_figures(text):
+    return re.sub(r"\d[\d.,e+-]*", "0", text)
+
+
+def write_lines(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    paths = [tmp_path / f"photos/{number % 2}/{number}.jpg" for number in range(96)]
+    for number, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(number).integers(256, size=(48, 64, 3), dtype=np.uint8)).save(path)
+    return paths
+
+
+def test_the_readmes_loop_trains_as_with_torch_and_has_such_stats(photos):
+    def train(code):
+        torch.manual_seed(0)
+        steps = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
+        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
+        optimizer, criterion = torch.optim.SGD(model.parameters(), 0.1), torch.nn.CrossEntropyLoss()
+        return follow(code, dataset=ImageFolder("photos", steps), model=model, optimizer=optimizer, criterion=criterion)
+
+    code = snippets("README.md")[0]
+    ours, theirs = train(code), train(code.replace("from loaderpool.torch import", "from torch.utils.data import"))
+    assert type(ours["loader"]) is not type(theirs["loader"])
+    assert_same(ours["model"].state_dict(), theirs["model"].state_dict())
+    *table, advice = shown("It says what happened")[1].splitlines()
+    assert without_figures(str(ours["loader"].stats())).splitlines()[:-1] == list(map(without_figures, table))
+    assert str(loaderpool.Stats(1, 1, 1, 1, (1,), (), 0, (), 0)).endswith(advice)
+
+
+def test_the_readmes_error_is_the_real_one():
+    dataset = Made(2000, At(1417, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    with pytest.raises(loaderpool.WorkerDiedError) as caught:
+        list(DataLoader(dataset, 32, num_workers=2, multiprocessing_context="fork"))
+    message = f"loaderpool.WorkerDiedError: {caught.value}".replace(str(caught.value.pid), "5067")
+    assert message == shown("It says what happened")[0]
+
+
+def test_resume_after_pre_emption(run):
+    source = """
+        import multiprocessing, os, signal, sys, torch, torch._dynamo  # which each optimizer would import anew
+        from support import Made, assert_same
+
+        def train(code, die_at):
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+            optimizer, steps = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+
+            def train_step(batch):
+                if len(steps) == die_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                steps.append(optimizer.step())
+
+            dataset = Made(128, lambda index: torch.rand(4) + index / 128)
+            exec(code, dict(dataset=dataset, model=model, optimizer=optimizer, train_step=train_step))
+
+        def attempt(workers, die_at=None):
+            code = sys.argv[1].replace("num_workers=4", f"num_workers={workers}")
+            process = multiprocessing.Process(target=train, args=(code, die_at))
+            process.start()
+            process.join()
+            return process.exitcode
+
+        multiprocessing.set_start_method("fork")
+        assert attempt(4) == 0
+        os.rename("last.pt", "unbroken.pt")
+        # Killed in mid-epoch, and then after an epoch's last batch.
+        assert [attempt(4, die_at=5), attempt(1, die_at=3), attempt(2)] == [-9, -9, 0]
+        assert_same(torch.load("last.pt")["model"], torch.load("unbroken.pt")["model"])
+    """
+    run(source, recipe("Resume after pre-emption"))
+
+
+def test_ddp_in_the_guide_and_the_readme(run):
+    source = """
+        import contextlib, os, sys, torch, torch.distributed as dist
+        from loaderpool.torch import DataLoader
+        from support import Made, assert_same
+
+        seen, names = [], {}
+        names.update(dataset=Made(131), train_step=lambda batch: seen.append(batch.tolist()))
+        exec(sys.argv[1], names)
+        dist.all_gather_object(ranks := [None, None], seen)
+        assert len(ranks[0]) == len(ranks[1]) == 9
+        epochs = [sum(ranks[0][at : at + 3] + ranks[1][at : at + 3], []) for at in (0, 3, 6)]
+        assert all(sorted(epoch) == list(range(131)) for epoch in epochs) and len(set(map(tuple, epochs))) == 3
+
+        first = next(iter(names["loader"])).tolist()
+        dist.all_gather_object(ranks, (first, names["loader"].state_dict()))
+        alone = DataLoader(Made(131), 32, True, seed=0, shard=(0, 1))
+        alone.load_state_dict(ranks[0][1])
+        assert sorted(ranks[0][0] + ranks[1][0] + torch.cat(list(alone)).tolist()) == list(range(131))
+
+        def train(stop_at=None):
+            torch.manual_seed(0)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+            optimizer, steps = torch.optim.SGD(model.parameters(), 0.1), []
+
+            def train_step(batch):
+                if len(steps) == stop_at:
+                    raise InterruptedError
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                steps.append(optimizer.step())
+
+            dataset = Made(256, lambda index: torch.rand(4) + index / 256)
+            dist.barrier()
+            with contextlib.suppress(InterruptedError):
+                exec(sys.argv[2], {**globals(), **locals()})
+            return len(steps), model.state_dict()
+
+        _, unbroken = train()
+        if dist.get_rank() == 0:
+            os.remove("last.pt")
+        train(stop_at=6)
+        steps, resumed = train()
+        assert steps == 6
+        assert_same(resumed, unbroken)
+        dist.barrier()
+        dist.destroy_process_group()
+        print("done")
+    """
+    codes = recipe("Train with DDP"), *snippets("README.md", "It resumes exactly")
+    assert run(source, *codes, launcher=torchrun(), env=LOOPBACK, quiet=False).count("done") == 2
+
+
+def fail():
+    raise OSError("truncated file")
+
+
+def test_survive_bad_samples(capsys, caplog):
+    make = At(5, fail, make=At(40, lambda: os._exit(1), make=At(70, lambda: time.sleep(60))))
+    batches = []
+    with caplog.at_level(logging.WARNING, "loaderpool"):
+        code = recipe("Survive bad samples", ("timeout=60", "timeout=2"))
+        loader = follow(code, dataset=Made(128, make), train_step=batches.append)["loader"]
+    assert flat(batches) == [index for index in range(128) if index not in (5, 40, 70)]
+    assert capsys.readouterr().out == "left out: (5, 40, 70)\n" and loader.stats().restarts == 4
+    assert caplog.text.count("Skipped sample") == 3 and caplog.text.count("Replacing the worker") == 4
+
+
+def test_debug_a_batch():
+    def train_step(batch):
+        batches.append(batch)
+        return batch.log().sum()
+
+    batches, dataset = [], Made(256, lambda index: torch.rand(2) - int(index == 77))
+    names = follow(recipe("Debug a batch"), dataset=dataset, train_step=train_step)
+    assert 77 in names["info"].indices
+    assert_same(names["again"], batches[-1])
+    later_run = DataLoader(dataset, 32, True, seed=0)
+    assert_same(later_run.replay(names["info"].epoch, names["info"].number), batches[-1])
+
+
+def test_read_from_slow_storage():
+    together = threading.Barrier(16)
+
+    def download(key):
+        together.wait(30)
+        return np.arange(1000) + key
+
+    threaded = follow(recipe("Read from slow storage"), keys=range(128), download=download)
+    code = recipe("Read from slow storage", ("threads_per_worker=16", "threads_per_worker=1"))
+    plain = follow(code, keys=range(128), download=lambda key: np.arange(1000) + key)
+    assert_same(list(threaded["loader"]), list(plain["loader"]))
+
+
+def test_keep_a_big_dataset_in_memory():
+    def growth(*changes):
+        """Of a worker's private memory over an epoch, in kB."""
+        loader = follow(recipe("Keep a big dataset in memory", *changes))["loader"]
+        assert loader.dataset[7] == "7".ljust(400)
+        loader.collate_fn = lambda _: kilobytes("Private_Dirty", file="smaps_rollup")
+        sizes = list(loader)[::2]
+        return sizes[-1] - sizes[2]
+
+    write_lines("captions.jsonl", ({"caption": str(number).ljust(400)} for number in range(40_000)))
+    assert growth() < growth(("loaderpool.SharedList", "list")) / 4
+
+
+def test_load_images(photos, capsys):
+    code = recipe("Load images")
+    ours = follow(code, paths=photos[:40])
+    assert f"# {capsys.readouterr().out}" in code
+    plain = transforms.Compose(ours["transform"].transforms)
+    theirs = torch.utils.data.DataLoader(
+        Made(40, lambda index: plain(Image.open(photos[index]).convert("RGB"))), 32, True, num_workers=4
+    )
+
+    def epoch(loader):
+        torch.manual_seed(0)
+        return torch.cat(list(loader))
+
+    assert torch.equal(epoch(ours["loader"]), epoch(theirs))
+
+
+def test_load_tables():
+    import pandas  # here, or its libraries would be in every test's forks
+
+    frame = pandas.DataFrame({"age": range(5000), "income": 0.5, "label": range(5000)})
+    batches = []
+    names = follow(recipe("Load tables"), frame=frame, train_step=lambda *batch: batches.append(batch))
+    features, labels = map(torch.cat, zip(*batches))
+    assert features.dtype == torch.float32 and features[:, 0].tolist() == labels.tolist()
+    assert sorted(labels.tolist()) == list(range(5000)) and names["loader"].stats().shortcut
+
+    part = torch.utils.data.random_split(names["table"], [0.5, 0.5])[0]
+    for collate_fn in None, list:
+        list(loader := DataLoader(part, 4096, collate_fn=collate_fn))
+        assert (loader.stats().shortcut is None) == (collate_fn is list)
+
+
+def test_load_a_stream_in_parts():
+    paths = [f"{part}.jsonl" for part in range(4)]
+    for part, path in enumerate(paths):
+        write_lines(path, range(50 * part, 50 * part + 50))
+    loader, resumed = (follow(recipe("Load a stream"), paths=paths)["loader"] for _ in range(2))
+    batches = iter(loader)
+    first = [next(batches) for _ in range(3)]
+    resumed.load_state_dict(loader.state_dict())
+    rest = flat(batches)
+    assert sorted(flat(first) + rest) == list(range(200)) and flat(resumed) == rest
+
+
+def test_load_a_stream_that_cant_be_split():
+    write_lines("events.jsonl", range(200))
+    assert flat(follow(recipe("Load a stream", block=1))["loader"]) == list(range(200))
+
+
+def test_do_without_torch(run):
+    (code,) = snippets(GUIDE, "Do without torch")
+    before = "import sys, loaderpool\ntrain_step = lambda *batch: print(*(type(part).__name__ for part in batch))\n"
+    printed = run("", launcher=(sys.executable, "-c", f"{before}{code}assert 'torch' not in sys.modules"))
+    assert printed == "ndarray ndarray\n" * 16
+
+
+def test_work_in_a_notebook(run):
+    """Like a notebook's, the main module of `python -c` has no file that a worker could import."""
+    (code,) = snippets(GUIDE, "Work in a notebook")
+    printed = run("", launcher=(sys.executable, "-c", f"import loaderpool\n{code}"))
+    assert printed.splitlines() == re.findall(r"# (\[.*\])", code)
+
+
+def test_every_recipe_is_run():
+    headings = re.findall(r"^## (.*)\n(?:(?!## ).*\n)*?```python", (ROOT / GUIDE).read_text(), re.M)
+    assert headings and [name for name in headings if f'"{name}"' not in Path(__file__).read_text()] == []
