@@ -3,6 +3,7 @@
 import re
 import socket
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +29,15 @@ LOOPBACK = {
     "FI_PROVIDER": "shm,tcp",
     "FI_TCP_IFACE": "lo",
 }
+
+
+def let_gloo_finish():
+    """A rank calls this last. Gloo's threads free a collective's tensors after it has returned, and need the GIL.
+
+    If Python ends first, torch aborts, whatever the loader; torch 2.6 may instead hang in `destroy_process_group`.
+    Torch has no call that waits for those threads.
+    """
+    time.sleep(1)
 
 
 def snippets(page, heading=None):

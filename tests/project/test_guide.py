@@ -132,6 +132,7 @@ def test_resume_after_pre_emption(run):
 def test_ddp_in_the_guide_and_the_readme(run):
     source = """
         import contextlib, os, sys, torch, torch.distributed as dist
+        from launching import let_gloo_finish
         from loaderpool.torch import DataLoader
         from support import Made, assert_same
 
@@ -175,6 +176,7 @@ def test_ddp_in_the_guide_and_the_readme(run):
         assert steps == 6
         assert_same(resumed, unbroken)
         dist.barrier()
+        let_gloo_finish()
         dist.destroy_process_group()
         print("done")
     """

@@ -36,7 +36,8 @@ def test_mpiexec_ends_silently_with_batches_in_flight(method, run):
 
 def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
     source = """
-        import json, time, warnings, pytest, torch, torch.distributed as dist
+        import json, warnings, pytest, torch, torch.distributed as dist
+        from launching import let_gloo_finish
         from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
         from loaderpool import Loader, rng
         from loaderpool.torch import DataLoader
@@ -84,7 +85,7 @@ def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
         else:
             first_ranks_state(lambda: DataLoader(Counting()))
         json.dump(gather(seen), open(f"seen{rank}.json", "w"))
-        time.sleep(1)  # torch 2.6 may hang if gloo is still freeing what it has gathered
+        let_gloo_finish()
         dist.destroy_process_group()
     """
     run(source, launcher=torchrun(), env=LOOPBACK, quiet=False)
