@@ -11,20 +11,9 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
         from lightning.pytorch.callbacks import ModelCheckpoint
         from launching import snippets
         from loaderpool.torch import DataLoader
+        from lightning_model import Model
         from support import At, Made, fail
         from witness import gather, indices, witness
-
-        class Model(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
-            def training_step(self, batch, number):
-                self.seen.append(batch.tolist())
-                return self.weight.sum()
-            def predict_step(self, batch, number):
-                return batch.tolist()
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 0.1)
 
         def options(folder=None):
             every = dict(save_top_k=-1, auto_insert_metric_name=False)
@@ -170,22 +159,13 @@ def test_ddp_with_shard_and_with_an_adopted_loader(run_ranks):
         """
         import lightning, pytest, torch
         from loaderpool.torch import DataLoader, adopt
+        from lightning_model import Model
         from support import Made
         from witness import gather, indices, witness
 
         class Theirs(torch.utils.data.DataLoader):
             def __init__(self, dataset, **options):
                 super().__init__(dataset, **options)
-
-        class Model(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
-            def training_step(self, batch, number):
-                self.seen.append(batch.tolist())
-                return self.weight.sum()
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 0.1)
 
         def fit(loader, **options):
             quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from gpu import GPU_HEAD, needs_gpu
 from support import Made, Pair, assert_same, check_images, descendants, eventually, fail, full_text, image, kill_self
 
 from loaderpool.torch import DataLoader, _accelerator, _pinning, adopt
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
-needs_gpu = pytest.mark.skipif("not torch.cuda.device_count()", reason="needs a CUDA device")
 
 
 class Event:
@@ -248,13 +248,6 @@ def test_the_calls_into_torch_fit_its_signatures(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         accelerator.on_side_stream(lambda: len(accelerator.copy(torch.ones(1))) / 0)
     assert calls[0] is _accelerator.Accelerator(torch.device("cpu"))._side and calls[1] is stream and calls[2:] == [0]
-
-
-GPU_HEAD = """
-import torch
-from loaderpool.torch import DataLoader
-from support import Made, image
-"""
 
 
 @pytest.mark.gpu

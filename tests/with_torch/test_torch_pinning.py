@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.utils.data as stock
+from gpu import GPU_HEAD, needs_gpu
 from support import Made, Pair, assert_same, check_images, full_text, image, slab_bytes
 
 from loaderpool.torch import DataLoader
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
-needs_gpu = pytest.mark.skipif("not torch.cuda.device_count()", reason="needs a CUDA device")
 
 
 @pytest.fixture
@@ -180,13 +180,6 @@ def test_the_program_may_end_while_the_thread_is_inside_torch(run):
         assert inside.wait(30)
         del iterator
     """)
-
-
-GPU_HEAD = """
-import torch
-from loaderpool.torch import DataLoader
-from support import Made, image
-"""
 
 
 @pytest.mark.gpu
