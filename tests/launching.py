@@ -1,9 +1,9 @@
 """Starting two ranks on loopback, and running the code in the docs."""
 
+import os
 import re
 import socket
 import sys
-import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -31,13 +31,16 @@ LOOPBACK = {
 }
 
 
-def let_gloo_finish():
-    """A rank calls this last. Gloo's threads free a collective's tensors after it has returned, and need the GIL.
+def end_rank():
+    """A rank calls this last, and leaves without ending Python.
 
-    If Python ends first, torch aborts, whatever the loader; torch 2.6 may instead hang in `destroy_process_group`.
-    Torch has no call that waits for those threads.
+    Gloo's threads free a collective's tensors after it has returned, and need the GIL. If Python ends first, torch
+    aborts, whatever the loader; torch 2.6 may instead hang in `destroy_process_group`. No call waits for those threads.
     """
-    time.sleep(1)
+    sys.modules["torch"].distributed.barrier()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def snippets(page, heading=None):

@@ -226,7 +226,7 @@ def test_shard_is_refused_where_it_would_be_wrong(options, text):
 def test_auto_asks_torch_distributed_first(run):
     source = """
         import os, torch.distributed as dist
-        from launching import let_gloo_finish
+        from launching import end_rank
         from loaderpool.torch import DataLoader
         dist.init_process_group("gloo")
         os.environ["RANK"] = os.environ["WORLD_SIZE"] = "7"
@@ -234,7 +234,6 @@ def test_auto_asks_torch_distributed_first(run):
         dist.all_gather_object(parts, [int(index) for batch in loader for index in batch])
         assert sorted(sum(parts, [])) == list(range(7)) and len(loader) == 2
         print("passed")
-        let_gloo_finish()
-        dist.destroy_process_group()
+        end_rank()
     """
     assert run(source, launcher=torchrun(), env=LOOPBACK, quiet=False).count("passed") == 2

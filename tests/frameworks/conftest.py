@@ -17,7 +17,7 @@ def run_ranks(run):
         env = {**LOOPBACK, "PYTHONPATH": search, "ACCELERATE_USE_CPU": "1", "JAX_PLATFORMS": "cpu"}
         env |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         if ranks == 2:
-            source = textwrap.dedent(source) + "\nfrom launching import let_gloo_finish\nlet_gloo_finish()\n"
+            source = textwrap.dedent(source) + "\nfrom launching import end_rank\nend_rank()\n"
         output = run(source, launcher=torchrun() if ranks == 2 else (sys.executable,), env=env, quiet=False)
         assert output.count("passed") == ranks
 

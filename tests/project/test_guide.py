@@ -132,7 +132,7 @@ def test_resume_after_pre_emption(run):
 def test_ddp_in_the_guide_and_the_readme(run):
     source = """
         import contextlib, os, sys, torch, torch.distributed as dist
-        from launching import let_gloo_finish
+        from launching import end_rank
         from loaderpool.torch import DataLoader
         from support import Made, assert_same
 
@@ -175,10 +175,8 @@ def test_ddp_in_the_guide_and_the_readme(run):
         steps, resumed = train()
         assert steps == 6
         assert_same(resumed, unbroken)
-        dist.barrier()
-        let_gloo_finish()
-        dist.destroy_process_group()
         print("done")
+        end_rank()
     """
     codes = recipe("Train with DDP"), *snippets("README.md", "It resumes exactly")
     assert run(source, *codes, launcher=torchrun(), env=LOOPBACK, quiet=False).count("done") == 2

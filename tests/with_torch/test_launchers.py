@@ -37,7 +37,7 @@ def test_mpiexec_ends_silently_with_batches_in_flight(method, run):
 def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
     source = """
         import json, warnings, pytest, torch, torch.distributed as dist
-        from launching import let_gloo_finish
+        from launching import end_rank
         from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
         from loaderpool import Loader, rng
         from loaderpool.torch import DataLoader
@@ -85,8 +85,7 @@ def test_torchrun_shards_and_draws_differently_on_each_rank(run, tmp_path):
         else:
             first_ranks_state(lambda: DataLoader(Counting()))
         json.dump(gather(seen), open(f"seen{rank}.json", "w"))
-        let_gloo_finish()
-        dist.destroy_process_group()
+        end_rank()
     """
     run(source, launcher=torchrun(), env=LOOPBACK, quiet=False)
     first, second = json.loads((tmp_path / "seen0.json").read_text())
