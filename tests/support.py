@@ -93,6 +93,40 @@ def eventually(condition, seconds):
     return True
 
 
+def wait_until(condition):
+    assert eventually(condition, 60), "it never happened"
+
+
+def wait_for_file(path):
+    wait_until(Path(path).exists)
+
+
+def is_asleep(pid, name=""):
+    """Whether its main thread is blocked, and has that name."""
+    return f"{name}) S " in Path(f"/proc/{pid}/stat").read_text()
+
+
+def wait_until_stuck(*pids):
+    """Until each is inside `stuck_in_c` or `stuck_in_python`."""
+    wait_until(lambda: all(is_asleep(pid, "stuck") for pid in pids))
+
+
+def is_polling(thread):
+    return "poll" in Path(f"/proc/self/task/{thread.native_id}/wchan").read_text()
+
+
+def once_polling(action, *arguments):
+    """Starts a thread, which calls `action` when the calling thread is blocked in poll or epoll."""
+    caller = threading.current_thread()
+    thread = threading.Thread(target=lambda: (wait_until(lambda: is_polling(caller)), action(*arguments)))
+    thread.start()
+    return thread
+
+
+def worker_pids(iterator):
+    return [worker.pid for worker in iterator._pipeline.pool.handles()]
+
+
 def shorten_grace(seconds=0.2):
     """For a program whose workers are stuck on purpose: they are stopped soon, and without the warning."""
     shutdown.GRACE = seconds
@@ -239,8 +273,18 @@ def exit_politely():
     sys.exit(3)
 
 
+def _call_this_thread_stuck():
+    ctypes.PyDLL(None).prctl(15, b"stuck")  # PR_SET_NAME
+
+
+def stuck_in_python():
+    _call_this_thread_stuck()
+    time.sleep(60)
+
+
 def stuck_in_c():
     """Holds the GIL, and goes back to sleep after any signal."""
     mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
     libc.pthread_mutex_lock(mutex)
+    _call_this_thread_stuck()
     libc.pthread_mutex_lock(mutex)

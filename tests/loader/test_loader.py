@@ -3,14 +3,26 @@ import gc
 import itertools
 import os
 import pickle
-import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import METHODS, At, Batched, Made, Stream, alive, descendants, eventually, flat, own_pid, slab_bytes
+from support import (
+    METHODS,
+    At,
+    Batched,
+    Made,
+    Stream,
+    alive,
+    descendants,
+    eventually,
+    flat,
+    once_polling,
+    own_pid,
+    slab_bytes,
+)
 
 import loaderpool
 from loaderpool import Loader
@@ -197,8 +209,7 @@ def test_threads_may_make_share_and_close_iterators(silent):
     loader.close()
     sleepy = Loader(Made(1, lambda _: time.sleep(60)), num_workers=1)
     iterator = iter(sleepy)
-    closer = threading.Timer(0.2, sleepy.close)
-    closer.start()
+    closer = once_polling(sleepy.close)
     with pytest.raises(RuntimeError, match="closed"):
         next(iterator)
     closer.join()

@@ -4,11 +4,10 @@ import os
 import random
 import socket
 import sys
-import threading
 
 import numpy as np
 import pytest
-from support import assert_same
+from support import assert_same, once_polling
 
 from loaderpool._batch import codec
 from loaderpool._native.channel import Channel, FrameError, wait
@@ -57,17 +56,17 @@ def test_frames_and_descriptors_stay_together_through_a_full_socket():
 
 @pytest.mark.parametrize("reused", [False, True])
 def test_a_descriptor_that_another_thread_closes_in_a_wait_is_not_ready(reused):
-    (watched, _peer), other = socket_pair(), memory_file(b"always readable")
+    (watched, _peer), (alarm, ringer), other = socket_pair(), socket_pair(), memory_file(b"always readable")
     number = watched.fd
 
     def close():
         watched.close()
         if reused:
             os.dup2(other.fd, number)
+        os.write(ringer.fd, b"!")
 
-    closer = threading.Timer(0.05, close)
-    closer.start()
-    assert wait((watched,), 0.3) == []
+    closer = once_polling(close)
+    assert wait((watched, alarm), 60) == [alarm]
     closer.join()
     if reused:
         os.close(number)

@@ -8,7 +8,20 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import METHODS, At, Made, assert_same, check_images, fail, flat, full_text, image, kill_self, noisy
+from support import (
+    METHODS,
+    At,
+    Made,
+    assert_same,
+    check_images,
+    fail,
+    flat,
+    full_text,
+    image,
+    kill_self,
+    noisy,
+    wait_until,
+)
 from test_resume import Stateful, check_every_step
 
 from loaderpool import Feed, Loader, WorkerDiedError, WorkerTimeoutError, get_worker_info
@@ -29,7 +42,7 @@ def test_the_batches_are_the_same_with_or_without_workers(method):
             assert np.concatenate(batches)[:, 0].tolist() == list(range(50))
 
 
-def test_one_process_reads_a_queue_and_all_workers_transform():
+def test_one_process_reads_a_queue_and_all_workers_transform(tmp_path):
     queue = multiprocessing.SimpleQueue()
     for item in *range(40), None:
         queue.put(item)
@@ -39,7 +52,8 @@ def test_one_process_reads_a_queue_and_all_workers_transform():
         return ((item, os.getpid()) for item in iter(queue.get, None))
 
     def transform(pair):
-        time.sleep(0.01)
+        (tmp_path / str(os.getpid())).touch()
+        wait_until(lambda: len(os.listdir(tmp_path)) == 3)
         return *pair, os.getpid()
 
     items, readers, workers = zip(*Loader(Feed(source, transform), None, num_workers=3, in_order=False))

@@ -105,14 +105,16 @@ def test_a_stuck_stage_does_not_delay_shutdown():
 
 
 def test_a_fork_waits_until_the_stage_holds_no_lock():
-    allocator = threading.Lock()
+    allocator, forking = threading.Lock(), threading.Event()
 
     def pin(value):
         with allocator:
-            time.sleep(0.3)
+            forking.wait(30)
+            time.sleep(0.3)  # in which a fork that didn't wait would copy the held lock
 
     iterator = iter(staged(pin, Made(1), num_workers=1))
     assert eventually(allocator.locked, 10)
+    forking.set()
     if not (child := os.fork()):
         os._exit(allocator.locked())
     assert os.waitpid(child, 0)[1] == 0 and len(list(iterator)) == 1

@@ -13,6 +13,7 @@ from support import (
     At,
     Batched,
     Made,
+    alive,
     assert_same,
     descendants,
     fail,
@@ -22,6 +23,7 @@ from support import (
     noisy,
     segfault,
     stuck_in_c,
+    wait_until,
 )
 
 from loaderpool import Loader, WorkerDiedError, WorkerTimeoutError
@@ -83,8 +85,8 @@ def test_limits_count_for_each_epoch_and_cover_a_death_between_epochs():
     with Loader(Made(6, At(1, fail)), 2, num_workers=2, persistent_workers=True, max_restarts=1, max_skips=1) as loader:
         for _ in range(3):
             assert flat(loader) == [0, 2, 3, 4, 5]
-            os.kill(min(descendants() - helpers), signal.SIGKILL)
-            time.sleep(0.1)
+            os.kill(pid := min(descendants() - helpers), signal.SIGKILL)
+            wait_until(lambda pid=pid: not alive(pid))
 
 
 @pytest.mark.parametrize("kind", [Made, Batched])

@@ -9,7 +9,20 @@ import threading
 import time
 
 import pytest
-from support import METHODS, Made, alive, check_images, descendants, eventually, flat, image, stuck_in_c
+from support import (
+    METHODS,
+    Made,
+    alive,
+    check_images,
+    descendants,
+    eventually,
+    flat,
+    image,
+    stuck_in_c,
+    stuck_in_python,
+    wait_until_stuck,
+    worker_pids,
+)
 
 from loaderpool import Loader
 from loaderpool._native.memory import BUSY
@@ -30,7 +43,7 @@ def stuck_workers(method="fork"):
     loader = Loader(Made(9, pid_then_stuck), None, num_workers=2, multiprocessing_context=method)
     iterator = iter(loader)
     pids = next(iterator), next(iterator)
-    time.sleep(0.2)
+    wait_until_stuck(*pids)
     return iterator, pids
 
 if __name__ == "__main__":
@@ -43,12 +56,12 @@ def program(body):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.slow
-def test_workers_die_with_a_killed_trainer(method, start):
+def test_workers_die_with_a_killed_trainer(method, start, tmp_path):
     script = start(
         program("""
         iterator, pids = stuck_workers(sys.argv[1])
         if not (child := os.fork()):  # which must not hold the lifelines open
-            time.sleep(1.5)
+            wait_for_file("checked")
             os._exit(0)
         print(*pids, flush=True)
         time.sleep(60)
@@ -58,6 +71,7 @@ def test_workers_die_with_a_killed_trainer(method, start):
     pids = [int(pid) for pid in script.readline().split()]
     script.process.kill()
     assert eventually(lambda: not any(map(alive, pids)), 1)
+    (tmp_path / "checked").touch()
     script.finish(code=-signal.SIGKILL)
 
 
@@ -79,7 +93,7 @@ def test_dropping_an_iterator_ends_even_workers_that_block_signals(short_grace):
 
     before = descendants()
     iterator = iter(Loader(Made(9, deaf), num_workers=4))
-    time.sleep(0.3)
+    wait_until_stuck(*worker_pids(iterator))
     started = time.monotonic()
     del iterator
     assert time.monotonic() - started < 1 and eventually(lambda: descendants() == before, 5)
@@ -88,9 +102,9 @@ def test_dropping_an_iterator_ends_even_workers_that_block_signals(short_grace):
 @pytest.mark.parametrize("method", METHODS)
 def test_healthy_workers_flush_and_run_their_finalizers(method, run):
     source = """
-        import atexit, multiprocessing.util, sys, time
+        import atexit, multiprocessing.util, sys
         from loaderpool import Loader
-        from support import At, Made, shorten_grace
+        from support import At, Made, shorten_grace, stuck_in_python, wait_until_stuck, worker_pids
         shorten_grace(0.5)
 
         def init(worker):
@@ -98,22 +112,20 @@ def test_healthy_workers_flush_and_run_their_finalizers(method, run):
             atexit.register(print, "atexit")
             multiprocessing.util.Finalize(None, print, ("finalizer",), exitpriority=0)
 
-        def nap():
-            time.sleep(60)
-
         if __name__ == "__main__":
             atexit.register(print, "main")
-            dataset = Made(9, At(2, nap))
+            dataset = Made(9, At(2, stuck_in_python))
             iterator = iter(Loader(dataset, num_workers=2, worker_init_fn=init, multiprocessing_context=sys.argv[1]))
             next(iterator), next(iterator)
+            wait_until_stuck(worker_pids(iterator)[0])
     """
     assert sorted(run(source, method).split()) == sorted(["main", *["buffered", "atexit", "finalizer"] * 2])
 
 
 def test_a_worker_that_its_loader_terminates_exits_with_zero(short_grace):
-    iterator = iter(Loader(Made(2, lambda i: stuck_in_c() if i else time.sleep(60)), num_workers=2))
+    iterator = iter(Loader(Made(2, lambda i: stuck_in_c() if i else stuck_in_python()), num_workers=2))
     workers = iterator._pipeline.pool.handles()
-    time.sleep(0.3)
+    wait_until_stuck(*worker_pids(iterator))
     del iterator
     assert [worker.exitcode for worker in workers] == [0, 0]
 
@@ -181,10 +193,13 @@ def test_ctrl_c_at_any_moment_is_one_keyboard_interrupt(method, options, run):
 def test_an_iterator_interrupted_while_it_waits_goes_on(run):
     run(
         program("""
-        iterator = iter(Loader(Made(4, At(0, lambda: time.sleep(0.6))), num_workers=2))
-        threading.Timer(0.25, os.killpg, (0, signal.SIGINT)).start()
+        make = At(0, lambda: wait_for_file("interrupted"), make=At(3, Path("last").touch))
+        iterator = iter(Loader(Made(4, make), num_workers=2))
+        wait_until(lambda: os.path.exists("last") and is_asleep(worker_pids(iterator)[1]))  # no more will arrive
+        once_polling(os.killpg, 0, signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             next(iterator)
+        Path("interrupted").touch()
         assert flat(iterator) == [0, 1, 2, 3]
         """)
     )
@@ -206,7 +221,8 @@ def test_signals_that_the_trainer_handles_spare_the_workers(method, late, run):
         install()
         for number in numbers:
             os.killpg(0, number)
-        time.sleep(0.2)
+        for pid in worker_pids(iterator):
+            wait_until(lambda: "ShdPnd:\\t0000000000000000" in Path(f"/proc/{{pid}}/status").read_text())
         assert seen + flat(iterator) == list(range(50))
         assert flat(Loader(Made(2), num_workers=1, multiprocessing_context="{method}")) == [0, 1]
         """),
@@ -247,13 +263,13 @@ def test_a_storm_of_signals_interrupts_nothing(run):
 
 
 @pytest.mark.fork
-def test_ctrl_z_is_no_timeout(start):
+def test_ctrl_z_is_no_timeout(start, tmp_path):
     script = start(
         program("""
         def slow():
             print("waiting", flush=True)
-            for _ in range(30):
-                time.sleep(0.01)
+            wait_for_file("continued")
+            time.sleep(0.3)  # in which a loop that counted the pause would time out
         assert flat(Loader(Made(3, At(1, slow)), num_workers=1, timeout=1)) == [0, 1, 2]
         """)
     )
@@ -261,6 +277,7 @@ def test_ctrl_z_is_no_timeout(start):
     os.killpg(script.process.pid, signal.SIGSTOP)
     time.sleep(1.5)
     os.killpg(script.process.pid, signal.SIGCONT)
+    (tmp_path / "continued").touch()
     script.finish()
 
 
@@ -313,7 +330,12 @@ def test_a_loader_in_a_multiprocessing_child_ends_with_it(run):
 
 
 def test_a_daemon_thread_that_waits_at_exit_says_nothing(run):
-    run(program("    threading.Thread(target=list, args=(stuck_workers()[0],), daemon=True).start(); time.sleep(0.1)"))
+    run(
+        program("""
+        (thread := threading.Thread(target=list, args=(stuck_workers()[0],), daemon=True)).start()
+        wait_until(lambda: is_polling(thread))
+        """)
+    )
 
 
 def test_hundreds_of_early_breaks_give_no_stale_batch_and_lose_no_slab():

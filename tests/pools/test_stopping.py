@@ -24,6 +24,7 @@ from support import (
     kilobytes,
     slab_bytes,
     stuck_in_c,
+    wait_until,
 )
 from test_lifecycle import program
 
@@ -33,20 +34,24 @@ from loaderpool._worker import serve
 
 
 class Writes:
-    """Sample 1 takes a while, and marks its start and its end."""
+    """Sample 1 marks its start and its end, which comes a while after `let_finish`."""
 
-    def __init__(self, seconds=0.8):
-        self.marks, self.seconds = mmap.mmap(-1, 2), seconds
+    def __init__(self):
+        self.marks = mmap.mmap(-1, 3)
 
     def __call__(self, index):
         if index == 1:
             self.marks[0] = 1
-            time.sleep(self.seconds)
+            wait_until(lambda: self.marks[2])
+            time.sleep(0.8)
             self.marks[1] = 1
         return index
 
     def wait_for_start(self):
         assert eventually(lambda: self.marks[0], 20)
+
+    def let_finish(self):
+        self.marks[2] = 1
 
 
 @pytest.mark.parametrize("how", ["drop", "close"])
@@ -56,7 +61,7 @@ def test_a_running_sample_finishes(how, threads, caplog):
     writes, before = Writes(), descendants()
     loader = Loader(Made(9, writes), num_workers=2, threads_per_worker=threads)
     iterator = iter(loader)
-    writes.wait_for_start()
+    writes.wait_for_start(), writes.let_finish()
     loader.close() if how == "close" else None
     del iterator
     assert writes.marks[1] and not caplog.records
@@ -66,17 +71,17 @@ def test_a_running_sample_finishes(how, threads, caplog):
 def test_a_running_sample_finishes_at_exit(run):
     source = program("""
         def make(index):
-            print("begun", flush=True), time.sleep(1), print("ended")
+            print("begun", flush=True), Path("begun").touch(), time.sleep(1), print("ended")
         shorten_grace(5)
         iterator = iter(Loader(Made(1, make), None, num_workers=1, multiprocessing_context="fork"))
-        time.sleep(0.5)
+        wait_for_file("begun")
     """)
     assert run(source).split() == ["begun", "ended"]
 
 
 @pytest.mark.fork
 def test_a_sample_that_is_cut_is_named(short_grace, caplog):
-    writes = Writes(60)
+    writes = Writes()
     iterator = iter(Loader(Made(9, writes), num_workers=2))
     writes.wait_for_start()
     del iterator
@@ -89,7 +94,7 @@ def test_ctrl_c_ends_the_grace_at_once(run):
         program("""
         shorten_grace(60)
         iterator, pids = stuck_workers()
-        threading.Timer(0.3, os.killpg, (0, signal.SIGINT)).start()
+        once_polling(os.killpg, 0, signal.SIGINT)
         started = time.monotonic()
         with pytest.raises(KeyboardInterrupt):
             del iterator
@@ -103,7 +108,7 @@ def test_ctrl_c_ends_the_grace_at_once(run):
 @pytest.mark.slow
 @pytest.mark.fork
 def test_an_error_comes_at_once_and_the_healthy_workers_still_finish(fault, kind):
-    writes, before = Writes(2.5), descendants()
+    writes, before = Writes(), descendants()
     loader = Loader(Made(9, At(0, lambda: (writes.wait_for_start(), fault()), make=writes)), num_workers=2, timeout=0.5)
     iterator = iter(loader)
     with pytest.raises(kind):
@@ -112,6 +117,7 @@ def test_an_error_comes_at_once_and_the_healthy_workers_still_finish(fault, kind
     with pytest.raises(kind) as again:
         next(iterator)
     assert "Call iter()" in full_text(again.value)
+    writes.let_finish()
     assert eventually(lambda: descendants() == before, 10) and writes.marks[1]
 
 
@@ -214,8 +220,11 @@ def test_an_abandoned_reply_is_unpickled_so_that_it_can_release_what_it_holds(pi
     _unpickled.clear()
     options = {"num_workers": 2, "persistent_workers": True, "pin_memory": pin_memory}
     with Loader(Made(20, lambda _: Handle()), None, **options) as loader:
-        for pause in 0, 0, 0.05, 0.05:
-            list(itertools.islice(iter(loader), 1)), time.sleep(pause)
+        for ahead in 0, 0, 3, 3:
+            least = sent[0][0] + sent[1][0] + 1 + ahead
+            list(itertools.islice(iterator := iter(loader), 1))
+            wait_until(lambda least=least: sent[0][0] + sent[1][0] >= least)
+            del iterator
         list(loader)
     assert len(_unpickled) == sent[0][0] + sent[1][0] > 24
 

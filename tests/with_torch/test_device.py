@@ -12,8 +12,21 @@ import pytest
 import torch
 import transformers
 from gpu import GPU_HEAD, needs_gpu
-from support import Made, Pair, assert_same, check_images, descendants, eventually, fail, full_text, image, kill_self
+from support import (
+    Made,
+    Pair,
+    assert_same,
+    check_images,
+    descendants,
+    eventually,
+    fail,
+    full_text,
+    image,
+    kill_self,
+    wait_until,
+)
 
+from loaderpool._pipeline.stages import StageThread
 from loaderpool.torch import DataLoader, _accelerator, _pinning, adopt
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -119,13 +132,14 @@ def test_the_stand_in_shows_a_flaw(gpu, flaw):
 
 
 @WORKERS
-def test_the_next_batch_is_copied_while_the_loop_works(gpu, workers):
-    before = len(descendants())
+def test_the_next_batch_is_copied_while_the_loop_works(gpu, workers, monkeypatch):
+    before, pinned, put = len(descendants()), set(), StageThread.put
+    monkeypatch.setattr(StageThread, "put", lambda thread, reply: (put(thread, reply), pinned.add(reply.number)))
     iterator = iter(DataLoader(Made(16, image), 2, num_workers=workers, seed=0, device="cuda"))
     assert gpu.workers_at_first_touch == before + workers and gpu.copies == 0
     next(iterator)
     for step in range(2, 6):
-        time.sleep(0.1 * step)  # long enough for the workers and for pinning
+        wait_until(lambda step=step: {step - 1, step} <= pinned)
         next(iterator)
         if gpu.copies == 2 * (step + 1):
             return

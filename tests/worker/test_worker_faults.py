@@ -3,12 +3,15 @@
 import ctypes
 import dataclasses
 import errno
+import fcntl
 import json
 import logging
 import os
 import pickle
+import select
 import signal
 import subprocess
+import termios
 import threading
 import time
 import traceback
@@ -17,7 +20,20 @@ from functools import partial
 import numpy as np
 import pytest
 import support
-from support import METHODS, At, Batched, Made, check_images, fail, flat, full_text, image, kill_self, stuck_in_c
+from support import (
+    METHODS,
+    At,
+    Batched,
+    Made,
+    check_images,
+    fail,
+    flat,
+    full_text,
+    image,
+    kill_self,
+    stuck_in_c,
+    wait_until,
+)
 
 from loaderpool import Feed, Loader, WorkerDiedError, WorkerTimeoutError
 from loaderpool._native import descriptor
@@ -90,9 +106,9 @@ def test_a_kill_from_outside_is_raised_from_next(method, pidfd, monkeypatch):
     dataset = Made(99, At(1, stuck_in_c, make=support.own_pid))
     iterator = iter(Loader(dataset, None, num_workers=1, multiprocessing_context=method))
     pid = next(iterator)
-    time.sleep(0.2)
+    support.wait_until_stuck(pid)
     os.kill(pid, signal.SIGKILL)
-    time.sleep(0.2)  # the training step, where nothing may be raised
+    wait_until(lambda: not support.alive(pid))  # the training step, where nothing may be raised
     started = time.monotonic()
     with pytest.raises(WorkerDiedError, match="SIGKILL while loading sample 1.\n.*out-of-memory") as caught:
         next(iterator)
@@ -114,14 +130,14 @@ def test_a_death_is_seen_though_a_grandchild_holds_the_socket(pidfd, ignore_sigc
         import ctypes, os, signal, time, pytest
         from loaderpool import Loader, WorkerDiedError
         from loaderpool._native import descriptor
-        from support import At, Made, segfault
+        from support import At, Made, segfault, wait_for_file
 
         def refuse(pid):
             raise OSError(38, "no pidfd")
 
         def die():
             if not ctypes.PyDLL(None).fork():  # from C, so that no hook closes the socket
-                time.sleep(1.5)
+                wait_for_file("seen")
                 os._exit(0)
             segfault()
 
@@ -134,6 +150,7 @@ def test_a_death_is_seen_though_a_grandchild_holds_the_socket(pidfd, ignore_sigc
             list(Loader(Made(8, At(3, die)), num_workers=2))
         assert time.monotonic() - started < 1
         assert len(list(Loader(Made(8), num_workers=2))) == 8
+        open("seen", "w").close()
         """
     )
 
@@ -142,12 +159,14 @@ def test_a_death_is_seen_though_a_grandchild_holds_the_socket(pidfd, ignore_sigc
 def test_a_worker_killed_in_the_middle_of_a_reply_gives_no_batch():
     def make(index):
         if index == 1:  # its traceback is too long for the socket, so the send blocks half way
-            threading.Timer(0.3, kill_self).start()
             raise ValueError("x" * 2_000_000)
         return index
 
     iterator = iter(Loader(Made(4, make), num_workers=1))
-    time.sleep(0.8)
+    (worker,), unread = iterator._pipeline.pool._processes, ctypes.c_int()
+    wait_until(lambda: fcntl.ioctl(worker.channel.socket.fd, termios.FIONREAD, unread) or unread.value > 50_000)
+    os.kill(pid := support.worker_pids(iterator)[0], signal.SIGKILL)
+    wait_until(lambda: not support.alive(pid))
     with pytest.raises(WorkerDiedError):
         assert flat(iterator) is None
 
@@ -161,12 +180,25 @@ def test_a_timeout_shows_the_sample_and_the_stack(threads):
     assert caught.value.index == 5 and "support.py" in caught.value.stack and caught.value.stack in str(caught.value)
 
 
-@pytest.mark.fork
-def test_a_long_stall_is_logged_once(monkeypatch, caplog):
+@pytest.fixture
+def stall_logged(monkeypatch):
+    """A descriptor that is readable, in forked workers too, once the loader has logged. It does so after 0.2 s."""
+    logged = os.eventfd(0)
     monkeypatch.setattr(supervisor, "STALL_SECONDS", 0.2)
-    assert flat(faulty(partial(support.eventually, bool, 1.2), "fetch")) == list(range(8))
+    monkeypatch.setattr(supervisor.log, "filters", [lambda _: os.eventfd_write(logged, 1) or True])
+    yield logged
+    os.close(logged)
+
+
+@pytest.mark.fork
+def test_a_long_stall_is_logged_once(stall_logged, caplog):
+    def stall():
+        select.select([stall_logged], [], [], 60)
+        time.sleep(1)  # in which it could be logged again
+
+    assert flat(faulty(stall, "fetch")) == list(range(8))
     (record,) = caplog.records
-    assert record.levelno == logging.WARNING and "sample 5" in record.message and "eventually" in record.message
+    assert record.levelno == logging.WARNING and "sample 5" in record.message and "in stall" in record.message
 
 
 @pytest.mark.fork
@@ -447,9 +479,12 @@ def test_a_timeout_names_the_sample_though_asking_for_the_stack_frees_the_worker
 
 @pytest.mark.parametrize("library", [ctypes.PyDLL, ctypes.CDLL])
 @pytest.mark.fork
-def test_the_stall_warning_ends_no_call_early(library, monkeypatch, caplog):
-    monkeypatch.setattr(supervisor, "STALL_SECONDS", 0.2)
-    assert flat(Loader(Made(1, lambda _: library(None).usleep(1_200_000)), num_workers=1)) == [0]
+def test_the_stall_warning_ends_no_call_early(library, stall_logged, caplog):
+    def poll(_):
+        """Gives -1 after any signal."""
+        return library(None).poll((ctypes.c_int * 2)(stall_logged, select.POLLIN), 1, 60_000)
+
+    assert flat(Loader(Made(1, poll), num_workers=1)) == [1]
     assert "loading sample 0" in caplog.text and ("Python stack" in caplog.text) == (library is ctypes.CDLL)
 
 

@@ -14,7 +14,7 @@ import pytest
 import ray
 from nodes import CPUS, workers
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from support import At, Made, assert_same, eventually, fail, flat, full_text, noisy, segfault, stuck_in_c
+from support import At, Made, assert_same, eventually, fail, flat, full_text, noisy, segfault, stuck_in_c, wait_for_file
 
 from loaderpool import Loader, WorkerDiedError, WorkerTimeoutError
 from loaderpool.ray import RayCluster, _room
@@ -189,11 +189,13 @@ def test_what_cannot_be_sent_is_named():
 def test_actors_end_with_the_iterator_and_a_running_sample_finishes(how, tmp_path):
     def write():
         (tmp_path / "begun").touch()
+        wait_for_file(tmp_path / "ending")
         time.sleep(1)
         (tmp_path / "done").touch()
 
     batches = iter(loader := remote(Made(8, At(4, write))))
     assert eventually((tmp_path / "begun").exists, 60) and len(workers()) == 2
+    (tmp_path / "ending").touch()
     if how == "drop":
         del batches
     else:
@@ -229,13 +231,15 @@ def test_ending_the_connection_is_an_error_and_starts_no_new_cluster(nodes, star
     assert "ConnectionError: ray.shutdown() was called" in script.errors and "Started a local" not in script.errors
 
 
-def test_ctrl_c_during_a_look_at_a_slow_worker_leaves_the_iterator_usable(monkeypatch):
+def test_ctrl_c_during_a_look_at_a_slow_worker_leaves_the_iterator_usable(monkeypatch, tmp_path):
     def interrupted(*_):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
 
-    iterator = iter(Loader(Made(3, At(0, lambda: time.sleep(0.5))), None, num_workers=1, cluster=RayCluster()))
+    dataset = Made(3, At(0, lambda: wait_for_file(tmp_path / "interrupted")))
+    iterator = iter(Loader(dataset, None, num_workers=1, cluster=RayCluster()))
     monkeypatch.setattr("loaderpool.ray._pool.RayPool.inspect", interrupted)
     with pytest.raises(KeyboardInterrupt):
         next(iterator)
+    (tmp_path / "interrupted").touch()
     assert list(iterator) == [0, 1, 2]
