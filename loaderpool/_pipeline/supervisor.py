@@ -52,6 +52,8 @@ class Supervisor:
             raise error
 
     def on_death(self, worker: int) -> None:
+        if worker in self._pool.lost_early() and worker not in self._timed_out:  # no epoch wanted what killed it
+            return self._replace(worker)
         accident = None
         if worker in self._timed_out:
             (error, status), restart = self._timed_out.pop(worker), True
@@ -68,6 +70,9 @@ class Supervisor:
         )
         if status.task is not None and self._options.max_skips:
             _blame(status.task, status.offset, error)
+        self._replace(worker)
+
+    def _replace(self, worker: int) -> None:
         self._pool.replace(self._specs[worker], self._start_for(worker))
         self.reset_clock()
 

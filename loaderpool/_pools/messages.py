@@ -17,7 +17,8 @@ class MessagePool(Pool):
     _held: list[Reply]  # of the current epoch, for the next `collect`
     _early_starts: Sequence[EpochStart] = ()
     _early_replies: Sequence[Reply] = ()
-    _lost_early: Sequence[int] = ()
+    _thrown_away: int | None = None  # the generation of the early tasks that the latest `begin` had no use for
+    _lost_early: set[int]
 
     @abstractmethod
     def _tell(self, worker: int, start: EpochStart) -> None: ...
@@ -30,9 +31,10 @@ class MessagePool(Pool):
         """The worker needn't finish the tasks of earlier generations."""
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
+        self._thrown_away = self._generation + 1 if self._early_starts else None
         self._generation += 2  # past any early epoch's
         early, self._early_starts, self._early_replies, self._held = [*self._early_replies, *self._held], (), (), []
-        self._lost_early = [reply.worker for reply in early if reply.outcome == Outcome.DIED]
+        self._lost_early = {reply.worker for reply in early if reply.outcome == Outcome.DIED}
         for reply in early:
             discard(reply)
         for worker, start in enumerate(starts):
@@ -69,10 +71,13 @@ class MessagePool(Pool):
         if self._early_starts and all(generation > self._generation for generation, _ in unanswered):
             self._on_other_epoch(self._generation + 1, Reply(worker, Outcome.DIED))
         else:
+            if unanswered and unanswered[0][0] == self._thrown_away:
+                self._lost_early.add(worker)
             replies.append(Reply(worker, Outcome.DIED))
 
     def _send_again(self, worker: int, start: EpochStart, unanswered: list[Sent]) -> None:
         """To a new worker, all that the one before it had."""
+        self._lost_early.discard(worker)
         for generation, each in enumerate([start, *self._early_starts[worker : worker + 1]], self._generation):
             self._tell(worker, each)
             for task in [task for sent, task in unanswered if sent == generation]:

@@ -8,7 +8,21 @@ import signal
 import time
 
 import pytest
-from support import Made, Seasons, assert_same, descendants, eventually, fail, flat, kill_self, noisy
+from support import (
+    Made,
+    Seasons,
+    alive,
+    assert_same,
+    descendants,
+    eventually,
+    fail,
+    flat,
+    kill_self,
+    noisy,
+    wait_for_file,
+    wait_until,
+    worker_pids,
+)
 
 from loaderpool import Loader, WorkerDiedError, get_worker_info
 
@@ -78,14 +92,40 @@ def test_batches_are_as_without_it_whatever_happens_between_epochs(seed):
 @pytest.mark.parametrize("skipped", [False, True])
 @pytest.mark.fork
 def test_an_error_waits_for_its_own_epoch(action, kind, skipped):
-    with Loader(Made(6, Counted(action)), overlap_epochs=True, **OPTIONS) as loader:
-        assert len([time.sleep(0.05) for _ in loader]) == 6
+    counted = Counted(action)
+    with Loader(Made(6, counted), overlap_epochs=True, **OPTIONS) as loader:
+        first = flat(itertools.islice(iterator := iter(loader), 5))
+        wait_until(lambda: sum(counted.counts[:]) > 6)
+        assert sorted(first + flat(iterator)) == list(range(6))
         if skipped:
             loader.set_epoch(2)
             assert sorted(flat(loader)) == list(range(6))
         else:
             with pytest.raises(kind):
                 list(loader)
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.parametrize("late", [False, True], ids=["between the epochs", "in the next epoch"])
+@pytest.mark.fork
+def test_a_death_in_early_work_that_is_thrown_away_costs_nothing_and_excuses_no_other(late, pin_memory, tmp_path):
+    def let_one_die():
+        (tmp_path / "now").touch()
+        wait_until(lambda: not all(map(alive, pids)))
+
+    counted = Counted(lambda: (wait_for_file(tmp_path / "now"), kill_self()))
+    with Loader(Made(6, counted), overlap_epochs=True, pin_memory=pin_memory, **OPTIONS) as loader:
+        pids = worker_pids(iterator := iter(loader))
+        assert sorted(flat(iterator)) == list(range(6))
+        wait_until(lambda: sum(counted.counts[:]) == 8)
+        late or let_one_die()
+        loader.set_epoch(2)
+        iterator = iter(loader)
+        late and let_one_die()
+        assert sorted(flat(iterator)) == list(range(6)) and loader.stats().restarts == 0
+        loader.set_epoch(1)
+        with pytest.raises(WorkerDiedError):
+            list(loader)
 
 
 @pytest.mark.parametrize(
