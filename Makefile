@@ -1,19 +1,43 @@
 # Each target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 NATIVE := setup.py pyproject.toml $(wildcard csrc/*.[ch] csrc/loaderpool/_native/*)
+CORE := $(shell cat tests/without_torch.txt)
+FOR_TESTS := $(addprefix .venv/extra-,test frameworks demo) .venv/built
+PYTEST := .venv/bin/python -m pytest
+INSTALL := .venv/bin/uv pip install --quiet --python .venv --constraints tests/versions.txt
+# Picks the cases of each sweep. A commit always gets the same ones, and the next commit others.
+OFFSET := $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
+SAMPLE = --sample $(OFFSET) --dist worksteal
 
-.PHONY: demo check test lint compat wheel bench soak clean
+# Or each of the tests' hundreds of programs would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo check test test-all lint compat wheel bench soak clean
 
 demo: .venv-demo/.demo
 	.venv-demo/bin/python examples/digits.py
 
-check: .venv/.lint,test lint
-	.venv/bin/python -m pytest -n 4 -m "not slow" $(shell cat tests/without_torch.txt) $(ARGS)
+check: lint .venv/extra-test .venv/built
+	$(PYTEST) $(SAMPLE) -n 4 $(CORE) $(ARGS)
 
-test: .venv/.test,frameworks,demo,lint
-	.venv/bin/python -m pytest $(ARGS)
+# Two runs, because a process that has imported torch takes several times as long to fork.
+test: $(FOR_TESTS)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) $(SAMPLE) -n 4 $(CORE)
+	$(PYTEST) $(SAMPLE) -n 3 $(addprefix --ignore=,$(CORE))
+endif
 
-lint: .venv/.lint
+# One run, so that the tests which need no torch have it imported too. The system calls are counted on an idle machine.
+test-all: lint $(FOR_TESTS)
+	.ci/packages
+	$(PYTEST) --dist worksteal -n 3 --ignore=tests/system
+	$(PYTEST) tests/system
+	.ci/variants
+	.venv/bin/python -m bench.soak
+
+lint: .venv/extra-lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	PATH=".venv/bin:$$PATH" cython-lint csrc/loaderpool/_native/*.pyx csrc/loaderpool/_native/*.pxd
@@ -29,7 +53,7 @@ wheel: .venv-wheel/.tools
 	PATH="$$PWD/.venv-wheel/bin:$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist
 
-bench: .venv/.bench
+bench: .venv/extra-bench .venv/built
 	.venv/bin/python -m bench $(ARGS)
 
 soak: .venv-demo/.demo
@@ -41,11 +65,17 @@ clean:
 .venv/pyvenv.cfg .venv-demo/pyvenv.cfg .venv-wheel/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
-# A stamp named after extras: they are installed, and the extensions are up to date.
-# Each extra gets its own too, since every install compiles the extensions again.
-.venv/.%: .venv/pyvenv.cfg $(NATIVE)
-	.venv/bin/python -m pip install --quiet --editable '.[$*]'
-	touch $@ $(addprefix .venv/.,$(shell echo $* | tr , ' '))
+# uv links packages from its cache in seconds, where pip unpacks and compiles these gigabytes for minutes.
+.venv/bin/uv: | .venv/pyvenv.cfg
+	.venv/bin/python -m pip install --quiet uv
+
+.venv/extra-%: pyproject.toml tests/versions.txt | .venv/bin/uv
+	$(INSTALL) --requirements pyproject.toml --extra $*
+	touch $@
+
+.venv/built: $(NATIVE) | .venv/bin/uv
+	$(INSTALL) --reinstall-package loaderpool --editable .
+	touch $@
 
 .venv-demo/.%: .venv-demo/pyvenv.cfg $(NATIVE)
 	.venv-demo/bin/python -m pip install --quiet --editable '.[$*]'

@@ -13,6 +13,8 @@ from support import eventually, processes, resources
 
 from loaderpool._pools import shutdown
 
+pytest_plugins = ["sampling"]
+
 _DEFAULT_METHOD = multiprocessing.get_all_start_methods()[0]  # forkserver from Python 3.14 on
 
 
@@ -96,10 +98,13 @@ class Script:
         return [p.pid for p in processes() if p.session == self.process.pid and p.state != "Z"]
 
     def finish(self, code=0, quiet=True, seconds=150):
-        self.output = self.process.communicate(timeout=seconds)[0]
+        try:
+            self.output = self.process.communicate(timeout=seconds)[0]
+        except subprocess.TimeoutExpired as late:
+            pytest.fail(f"It ran for over {seconds} s:\n{(late.output or b'').decode()}{self._errors.read_text()}")
         self.ended_at = time.monotonic()
         self.errors = self._errors.read_text()
-        assert self.process.returncode == code, self.errors
+        assert self.process.returncode == code, self.output + self.errors
         assert not quiet or self.errors == ""
         assert eventually(lambda: not self.members(), 2), "processes were left behind"
         return self

@@ -44,7 +44,7 @@ def annotations():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.slow
+@pytest.mark.sweep(3)
 def test_workers_share_one_copy(annotations, method):
     loader = Loader(annotations, 10_000, True, num_workers=4, collate_fn=measure, multiprocessing_context=method)
     labels, private, files = zip(*loader)

@@ -1,7 +1,6 @@
-"""The Ray pool. Whatever starts Ray runs in a network of its own: the tests in inside/, and the example."""
+"""The Ray pool. Whatever starts Ray runs in a network of its own: the tests in inside/."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,25 +16,21 @@ from loaderpool.torch import DataLoader, adopt
 INSIDE = Path(__file__).parent / "inside"
 
 
-def isolated(*arguments):
-    search = [ROOT, ROOT / "tests", INSIDE, os.environ.get("PYTHONPATH", "")]
-    result = subprocess.run(
-        [sys.executable, ROOT / "bench/local_ray.py", *arguments],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, search))},
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
+@pytest.mark.timeout(1800)
+def test_on_a_cluster_of_several_nodes(start, pytestconfig):
+    search = os.pathsep.join(map(str, [ROOT, ROOT / "tests", INSIDE, os.environ.get("PYTHONPATH", "")]))
+    sample = [] if pytestconfig.option.sample is None else ["--sample", pytestconfig.option.sample]
+    script = start(
+        "import pytest\nif __name__ == '__main__': raise SystemExit(pytest.console_main())",
+        *("-v", "-p", "no:cacheprovider", INSIDE, *sample),
+        launcher=(sys.executable, ROOT / "bench/local_ray.py"),
+        env={"PYTHONPATH": search},
     )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-@pytest.mark.timeout(1200)
-def test_on_a_cluster_of_several_nodes():
-    assert " passed" in isolated("-m", "pytest", "-p", "no:cacheprovider", INSIDE).splitlines()[-1]
+    assert " passed" in script.finish(quiet=False, seconds=1700).output.splitlines()[-1]
 
 
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
+@pytest.mark.sweep(2)
 def test_without_a_connection_it_says_to_make_one(kind, run):
     run(
         f"""

@@ -122,6 +122,7 @@ def train(kind, options, stops):
 
 
 @pytest.mark.parametrize("seed", range(150))
+@pytest.mark.sweep(6)
 def test_batches_and_generators_match_bit_for_bit(seed):
     results = []
     for kind in stock.DataLoader, DataLoader:
@@ -134,6 +135,7 @@ def test_batches_and_generators_match_bit_for_bit(seed):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.sweep(2)
 def test_other_start_methods_match(method):
     options = {
         "dataset": Made(9, as_tuple),

@@ -193,6 +193,7 @@ def test_the_signature_has_each_option_with_its_default():
 
 
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+@pytest.mark.sweep(2)
 def test_a_buffer_that_a_worker_shares_itself_is_still_copied(strategy, run):
     run(f"""
         import functools, torch

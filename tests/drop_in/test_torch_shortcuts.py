@@ -82,6 +82,7 @@ def run(kind, seed):
 
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.sweep(6)
 def test_batches_layouts_errors_and_draws_are_torchs(first):
     used = 0
     for seed in range(first, first + 50):

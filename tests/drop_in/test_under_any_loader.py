@@ -113,6 +113,7 @@ PROGRAM = """
 
 
 @pytest.mark.parametrize("first", ["", "import loaderpool.torch", "import loaderpool"])
+@pytest.mark.sweep(3)
 def test_the_command_runs_a_program_as_python_would(start, first, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.hidden_ran = True")
     main = (

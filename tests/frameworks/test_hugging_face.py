@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_accelerate_keeps_the_engine_its_options_and_the_draws(ranks, run_ranks):
     run_ranks(
         """
@@ -60,7 +60,7 @@ def test_accelerate_keeps_the_engine_its_options_and_the_draws(ranks, run_ranks)
     )
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_accelerates_checkpoints_resume_exactly(ranks, run_ranks):
     run_ranks(
         """

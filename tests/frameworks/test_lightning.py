@@ -1,9 +1,7 @@
 import pytest
 
-RANKS = pytest.mark.parametrize("ranks", [1, 2])
 
-
-@RANKS
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
     run_ranks(
         f"""
@@ -74,7 +72,7 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
     )
 
 
-@RANKS
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_fabric_shards_and_resumes(ranks, run_ranks):
     run_ranks(
         f"""

@@ -39,6 +39,7 @@ def code_path(request):
 
 
 @pytest.mark.parametrize("first", range(0, 1200, 400))
+@pytest.mark.sweep(3)
 def test_random_pipelines_give_torchvisions_results_errors_and_draws(first, code_path):
     fusing = 0
     for seed in range(first, first + 400):

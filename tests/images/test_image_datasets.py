@@ -79,6 +79,7 @@ def assert_as_torch(dataset, *arguments, fused=True, **options):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("make", DATASETS)
+@pytest.mark.sweep(5)
 def test_batches_layouts_and_draws_are_torchs(root, make, pipeline, workers):
     assert_as_torch(make(root, PIPELINES[pipeline]), 4, True, num_workers=workers)
 
@@ -105,6 +106,7 @@ def test_images_of_unequal_size_are_explained_as_ever(root):
 
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
+@pytest.mark.sweep(2)
 def test_what_a_seed_gives_is_the_same(root, kind, options):
     fast, plain = (
         kind(folder(root, PIPELINES["v1"]), 4, True, seed=1, **each) for each in (options, {"shortcuts": False})

@@ -41,7 +41,6 @@ def run_epoch(loader, close_at=None):
     return batches, lines
 
 
-@pytest.mark.slow
 @pytest.mark.fork
 @pytest.mark.parametrize(
     ("source", "options", "every"),
@@ -56,7 +55,7 @@ def run_epoch(loader, close_at=None):
     ],
     ids=["sampler", "stream", "feed", "feed with a worker", "threads", "a worker", "persistent workers"],
 )
-def test_closing_at_any_line_loses_nothing(source, options, every, silent, caplog):
+def test_closing_at_any_line_loses_nothing(source, options, every, sampled, silent, caplog):
     def make():
         return Loader(batch_size=2, seed=0, collate_fn=list, **source(), **options)
 
@@ -64,7 +63,7 @@ def test_closing_at_any_line_loses_nothing(source, options, every, silent, caplo
         (first, lines), second = run_epoch(unbroken), list(unbroken)
     moments = [(line, time) for line, times in lines.items() for time in {(times + 1) // 2, times}]
     assert len(moments) > 500
-    for moment in moments[::every]:
+    for moment in sampled(moments[::every], 11):
         with make() as loader, make() as resumed:
             batches, _ = run_epoch(loader, moment)
             resumed.load_state_dict(loader.state_dict())

@@ -117,7 +117,6 @@ def test_a_transforming_worker_is_replaced_and_bad_items_are_skipped(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.slow
 def test_a_feed_resumes_only_through_its_sources_state(workers):
     def make(workers):
         return lambda: Loader(Feed(partial(Stateful, float), noisy), 2, seed=0, num_workers=workers)

@@ -45,6 +45,7 @@ def stop_early(loader, stop, moment):
 @pytest.mark.parametrize("stop", [Loader.close, interrupt])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", SAMPLERS)
+@pytest.mark.sweep(3)
 def test_a_stopped_start_loses_nothing(kind, workers, stop, named, silent):
     def make():
         return Loader(range(100), 2, sampler=kind(), seed=0, num_workers=workers, collate_fn=list)

@@ -59,7 +59,6 @@ def test_the_shuffle_is_a_permutation(size):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
-@pytest.mark.slow
 def test_every_order_of_a_small_dataset_is_equally_likely(size):
     sampler, counts = order(size, 0), collections.Counter()
     for epoch in range(12_000):
@@ -69,7 +68,6 @@ def test_every_order_of_a_small_dataset_is_equally_likely(size):
 
 
 @pytest.mark.parametrize("size", [100, 1025, 2048, 5000])
-@pytest.mark.slow
 def test_places_neighbours_and_parity_are_even(size):
     orders = np.array([list(order(size, seed)) for seed in range(400)])
     buckets = 10 if size % 10 == 0 else 25 if size % 25 == 0 else 16

@@ -133,6 +133,7 @@ class Program:
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MODEL_SEEDS", 3))))
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.sweep(3)
 def test_a_broken_run_gives_the_unbroken_runs_batches(source, seed):
     rng = random.Random(f"{source} {seed}")
     workers = rng.choice(WORKERS)

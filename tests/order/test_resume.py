@@ -72,7 +72,7 @@ class Stateful:
 @pytest.mark.parametrize(
     "order", [{"shuffle": True}, {"drop_last": True}, {"batch_size": None}, {"sampler": Unsized()}]
 )
-@pytest.mark.slow
+@pytest.mark.sweep(3)
 def test_map_style_resumes_from_every_step(saved, resumed, order):
     def make(workers):
         return lambda: Loader(Made(10, noisy), num_workers=workers, **{"batch_size": 3, "seed": 1, **order})
@@ -87,7 +87,6 @@ def test_samplers_with_state_of_their_own_resume(workers, sampler):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 3, "persistent_workers": True}])
-@pytest.mark.slow
 def test_streams_resume_from_every_step(options):
     check_every_step(lambda: Loader(Stream(11), 2, seed=1, **options))
     check_every_step(lambda: Loader(Stateful(float), 2, seed=1, **options))
@@ -269,7 +268,6 @@ class SelfCounting:
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.slow
 def test_wrapped_and_self_counting_samplers_resume(workers):
     check_every_step(lambda: Loader(Made(0, noisy), batch_sampler=Wrapper(Stateful()), seed=1, num_workers=workers))
     check_every_step(lambda: Loader(Made(0, noisy), 2, sampler=SelfCounting(), seed=1, num_workers=workers))

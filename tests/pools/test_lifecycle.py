@@ -55,7 +55,6 @@ def program(body):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.slow
 def test_workers_die_with_a_killed_trainer(method, start, tmp_path):
     script = start(
         program("""
@@ -75,7 +74,6 @@ def test_workers_die_with_a_killed_trainer(method, start, tmp_path):
     script.finish(code=-signal.SIGKILL)
 
 
-@pytest.mark.slow
 def test_exit_ends_the_stuck_workers_of_several_loaders_within_one_grace(start):
     script = start(
         program("    kept = [stuck_workers() for _ in range(4)]; print(time.monotonic(), flush=True)").replace(
@@ -166,7 +164,7 @@ def test_a_shutdown_that_fails_half_way_still_ends_the_workers(failure, monkeypa
         ("forkserver", {}),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.sweep(3)
 def test_ctrl_c_at_any_moment_is_one_keyboard_interrupt(method, options, run):
     run(
         program(f"""
@@ -207,7 +205,6 @@ def test_an_iterator_interrupted_while_it_waits_goes_on(run):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.slow
 def test_signals_that_the_trainer_handles_spare_the_workers(method, late, run):
     output = run(
         program(f"""
@@ -445,7 +442,6 @@ def test_a_thread_that_outlives_its_processs_target_is_not_cut_short_silently(st
     assert script.output == "30\n" or "This iterator was closed" in script.errors
 
 
-@pytest.mark.slow
 def test_closing_gives_up_on_a_start_that_is_stuck_and_that_ends_its_own_worker(silent):
     class Reluctant:
         def __len__(self):

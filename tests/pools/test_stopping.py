@@ -105,7 +105,6 @@ def test_ctrl_c_ends_the_grace_at_once(run):
 
 
 @pytest.mark.parametrize(("fault", "kind"), [(kill_self, WorkerDiedError), (stuck_in_c, WorkerTimeoutError)])
-@pytest.mark.slow
 @pytest.mark.fork
 def test_an_error_comes_at_once_and_the_healthy_workers_still_finish(fault, kind):
     writes, before = Writes(), descendants()

@@ -15,6 +15,7 @@ def test_the_demo_learns_and_shows_its_stats(run):
     assert float(re.search(r"Held-out accuracy: (.*)%", output)[1]) > 95 and "workers busy" in output
 
 
+@pytest.mark.slow
 def test_the_changed_import_changes_no_loss(run):
     source = example("torch_jpeg.py")
     ours = run(source)
@@ -45,5 +46,6 @@ def test_links_in_the_docs_lead_somewhere():
             assert not anchor or anchor in anchors, (page, target, anchor)
 
 
+@pytest.mark.slow
 def test_a_short_soak(run):
     assert "no fault" in run((ROOT / "bench" / "soak.py").read_text(), "--iterators", 200)

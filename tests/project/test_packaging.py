@@ -38,6 +38,7 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
+@pytest.mark.slow
 def test_the_wheel_installs_without_a_compiler_and_works(clone, tmp_path):
     call("make", "wheel", f"PYTHON={sys.executable}", cwd=clone)
     (sdist,), (wheel,) = clone.glob("dist/*.tar.gz"), clone.glob("dist/*.whl")
@@ -52,6 +53,7 @@ def test_the_wheel_installs_without_a_compiler_and_works(clone, tmp_path):
 
 
 @pytest.mark.parametrize("system", ["darwin", "win32"])
+@pytest.mark.sweep(2)
 def test_other_systems_get_torchs_loader_and_clear_errors(system, clone, tmp_path, run):
     build = f"""if True:
         import sys, sysconfig, setuptools.build_meta, setuptools.command.bdist_wheel, setuptools.command.build_ext

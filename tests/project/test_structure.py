@@ -113,10 +113,15 @@ def test_nothing_else_is_public():
         assert {name for name in dir(iter(loader)) if not name.startswith("_")} == set()
 
 
-def test_the_stubs_match_the_extensions():
+def test_the_stubs_match_the_extensions(tmp_path):
+    # The stubs import nothing of torch's, and stubtest has no cache: it would read all of torch each time.
+    (settings := tmp_path / "mypy.ini").write_text(
+        "[mypy]\n[mypy-loaderpool.torch.*,torch.*,cloudpickle.*]\n"
+        "follow_imports = skip\nignore_missing_imports = True\n"
+    )
     command = [sys.executable, "-m", "mypy.stubtest", "--concise", "--ignore-disjoint-bases", "loaderpool._native"]
     allowed = ["--allowlist", ROOT / "tests/project/stub_allowlist.txt", "--ignore-unused-allowlist"]
     result = subprocess.run(
-        [*command, *allowed, "--mypy-config-file", "pyproject.toml"], cwd=ROOT, capture_output=True, text=True
+        [*command, *allowed, "--mypy-config-file", settings], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout

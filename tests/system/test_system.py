@@ -1,4 +1,4 @@
-"""Tests that need more than Python and a compiler: strace, and the right to mount. .ci/run runs them."""
+"""Tests that need more than Python and a compiler: strace, and the right to mount."""
 
 import sys
 
@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.parametrize("arrays", [1, 100])
+@pytest.mark.slow
 def test_a_batch_costs_a_handful_of_system_calls_however_many_tensors(run, tmp_path, arrays):
     source = f"""
         import os, torch

@@ -143,6 +143,7 @@ KEEPERS = {
 
 @pytest.mark.parametrize("name", KEEPERS)
 @pytest.mark.parametrize("side", [2, 128])
+@pytest.mark.sweep(3)
 def test_a_kept_batch_never_changes(name, side):
     keep, read = KEEPERS[name]
     with DataLoader(Made(120, lambda i: torch.full((side, side), float(i))), 2, num_workers=2) as loader:

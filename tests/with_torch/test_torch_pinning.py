@@ -120,6 +120,7 @@ def test_without_pin_memory_nothing_calls_cuda(run):
     """)
 
 
+@pytest.mark.slow
 def test_a_new_validation_iterator_at_every_step_stays_flat(run):
     run("""
         import threading, torch

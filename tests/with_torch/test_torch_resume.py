@@ -75,6 +75,7 @@ def check_every_step(make, make_resumed, later_epochs=True):
 
 @pytest.mark.parametrize("name", SAMPLERS)
 @pytest.mark.parametrize(("saved", "resumed"), [(0, 1), (2, 0)])
+@pytest.mark.sweep(2)
 def test_keyed_mode_repeats_and_resumes_with_any_sampler(name, saved, resumed):
     def make(workers):
         options = {"batch_size": 3, "seed": 4, "num_workers": workers}
@@ -85,6 +86,7 @@ def test_keyed_mode_repeats_and_resumes_with_any_sampler(name, saved, resumed):
 
 @pytest.mark.parametrize("name", [*SAMPLERS, "generator option"])
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.sweep(5)
 def test_stock_mode_resumes_the_order_of_indices(name, workers):
     def make():
         order = SAMPLERS.get(name, lambda: {"shuffle": True, "generator": fresh_generator()})()

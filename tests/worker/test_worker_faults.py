@@ -83,7 +83,6 @@ WHERE = {
         (support.exit_politely, None, 3, True),
     ],
 )
-@pytest.mark.slow
 def test_a_death_names_cause_stage_and_sample(action, number, code, has_stack, stage):
     iterator = iter(faulty(action, stage))
     with pytest.raises(WorkerDiedError) as caught:
@@ -122,7 +121,6 @@ def refuse_pidfd(pid):
 
 @pytest.mark.parametrize("pidfd", [True, False])
 @pytest.mark.parametrize("ignore_sigchld", [True, False])
-@pytest.mark.slow
 @pytest.mark.fork
 def test_a_death_is_seen_though_a_grandchild_holds_the_socket(pidfd, ignore_sigchld, run):
     run(

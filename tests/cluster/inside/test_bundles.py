@@ -36,6 +36,7 @@ def test_no_finished_batch_waits_for_a_slow_one(tmp_path):
     assert index == 799
 
 
+@pytest.mark.slow
 def test_batches_that_turn_large_are_neither_bundled_nor_read_far_ahead(tmp_path, monkeypatch):
     replies, ask = [], Actor._ask
 
@@ -76,6 +77,7 @@ def test_a_full_part_waits_for_no_later_batch(monkeypatch):
     assert len(answers) == 2 and more
 
 
+@pytest.mark.slow
 def test_closing_between_the_parts_of_a_bundle_frees_the_store():
     dataset = Made(800, lambda index: np.zeros(5 << 20 if 600 <= index < 680 else 4, np.uint8))
     gc.disable()
@@ -89,6 +91,7 @@ def test_closing_between_the_parts_of_a_bundle_frees_the_store():
 
 
 @pytest.mark.parametrize("size", [8, 200_000])
+@pytest.mark.slow
 def test_a_crash_in_the_next_epoch_leaves_this_one_whole(size):
     calls = [0]
 
@@ -102,6 +105,7 @@ def test_a_crash_in_the_next_epoch_leaves_this_one_whole(size):
             list(loader)
 
 
+@pytest.mark.slow
 def test_a_restart_makes_no_finished_batch_again(tmp_path):
     def record(index):
         with open(tmp_path / "made", "a") as file:

@@ -62,12 +62,14 @@ def test_a_timeout_names_its_sample_and_node():
     assert "in stuck_in_c" in caught.value.stack
 
 
+@pytest.mark.slow
 def test_a_lost_actor_names_its_batch_and_node():
     with pytest.raises(WorkerDiedError, match=rf"{NODE}\) was lost before it had delivered the batch of samples \[0, "):
         list(remote(Made(16, At(1, kill_actor))))
 
 
 @pytest.mark.parametrize("action", [segfault, kill_actor])
+@pytest.mark.sweep(2)
 def test_a_lost_worker_is_replaced(action, tmp_path):
     loader = remote(Made(60, At(30, action, tmp_path / "once", noisy)), 2, max_restarts=1)
     assert_same(list(loader), list(Loader(Made(60, noisy), 4, seed=0)))
@@ -75,6 +77,7 @@ def test_a_lost_worker_is_replaced(action, tmp_path):
 
 
 @pytest.mark.parametrize("action", [segfault, kill_actor])
+@pytest.mark.slow
 def test_cheap_batches_share_calls_and_a_lost_bundle_is_made_again(action, tmp_path, monkeypatch):
     sizes, ask = [], Actor._ask
 
@@ -88,11 +91,13 @@ def test_cheap_batches_share_calls_and_a_lost_bundle_is_made_again(action, tmp_p
     assert loader.stats().restarts == 1 and len(sizes) < 500 and max(sizes) <= 32
 
 
+@pytest.mark.slow
 def test_a_sample_that_always_crashes_is_skipped():
     loader = remote(Made(12, At(5, segfault)), max_restarts=2, max_skips=1)
     assert flat(loader) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11]
 
 
+@pytest.mark.slow
 def test_an_actor_that_stops_answering_times_out_and_is_replaced():
     with started(remote(Made(400, lambda index: (index, os.getppid())), max_restarts=1)) as loader:
         loader.timeout = 12
@@ -110,6 +115,7 @@ def slow_noise(index):
     return noisy(index)
 
 
+@pytest.mark.slow
 def test_a_whole_node_is_lost_in_mid_epoch_and_that_is_one_restart(nodes, caplog):
     doomed = nodes.add_node(2, resources={"disk": 2})
     loader = remote(Made(400, slow_noise), 2, RayCluster(resources={"disk": 1}), max_restarts=1)
@@ -130,6 +136,7 @@ def test_a_cluster_that_is_too_small_says_what_it_lacks(caplog):
     assert len(re.findall(lack, caplog.text)) == 1
 
 
+@pytest.mark.slow
 def test_a_wait_for_room_that_other_work_holds_is_logged_and_ends_with_it(caplog, monkeypatch):
     whole = RayCluster(num_cpus=CPUS // 2)
     other = started(remote(range(8), 2, whole))
@@ -153,12 +160,14 @@ def test_a_module_that_a_node_lacks(tmp_path, monkeypatch):
     ("source", "found"),
     [("types.SimpleNamespace(__version__='0.0.7')", "loaderpool 0.0.7"), ("None", "no loaderpool .*ModuleNotFound")],
 )
+@pytest.mark.sweep(2)
 def test_another_loaderpool_or_none_on_a_node(source, found, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys, types; sys.modules['loaderpool'] = {source}")
     with pytest.raises(ImportError, match=f"This process has loaderpool .*, but {NODE} has {found}"):
         list(remote(range(8), 1, RayCluster(runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})))
 
 
+@pytest.mark.slow
 def test_an_actor_that_cannot_map_a_batch_says_so():
     def starve_actor(index):
         pages = int(Path(f"/proc/{os.getppid()}/statm").read_text().split()[0])
@@ -186,6 +195,7 @@ def test_what_cannot_be_sent_is_named():
 
 
 @pytest.mark.parametrize("how", ["close", "drop", "end"])
+@pytest.mark.sweep(3)
 def test_actors_end_with_the_iterator_and_a_running_sample_finishes(how, tmp_path):
     def write():
         (tmp_path / "begun").touch()
@@ -203,6 +213,7 @@ def test_actors_end_with_the_iterator_and_a_running_sample_finishes(how, tmp_pat
     assert (tmp_path / "done").exists() and eventually(lambda: not workers(), 10)
 
 
+@pytest.mark.slow
 def test_a_stuck_sample_is_stopped_and_logged(tmp_path, caplog):
     batches = iter(remote(Made(8, At(5, lambda: ((tmp_path / "begun").touch(), stuck_in_c())))))
     assert eventually((tmp_path / "begun").exists, 60)
@@ -221,11 +232,13 @@ TRAINER = """
 
 
 @pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("os.kill(os.getpid(), signal.SIGKILL)", -9)])
+@pytest.mark.sweep(2)
 def test_actors_end_with_the_trainer(ending, code, nodes, start):
     assert "Traceback" not in start(f"{TRAINER}    {ending}", nodes.address).finish(code, quiet=False).errors
     assert eventually(lambda: not workers(), 30)
 
 
+@pytest.mark.slow
 def test_ending_the_connection_is_an_error_and_starts_no_new_cluster(nodes, start):
     script = start(f"{TRAINER}    ray.shutdown(); list(batches)", nodes.address).finish(1, quiet=False)
     assert "ConnectionError: ray.shutdown() was called" in script.errors and "Started a local" not in script.errors

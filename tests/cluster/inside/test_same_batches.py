@@ -52,6 +52,7 @@ def test_keyed_with_threads_skips_overlap_pinning_and_worker_init_fn():
 
 
 @pytest.mark.parametrize("options", [{}, {"prefetch_factor": 40}, {"seed": 0}, {"seed": 0, "overlap_epochs": True}])
+@pytest.mark.slow
 def test_many_cheap_batches_in_bundles_and_an_epoch_that_is_broken_off(options):
     both(DataLoader, lambda: Made(1000, noisy), 2, True, timeout=60, **options)
 
@@ -115,6 +116,7 @@ def test_other_shared_memory_gets_a_warning_if_it_could_go_stale(kind, tmp_path)
         iter(loader)
 
 
+@pytest.mark.slow
 def test_a_stream_splits_itself_by_the_trainers_rank_and_one_order_of_a_set(monkeypatch):
     class Split:
         def __iter__(self):
@@ -140,6 +142,7 @@ def as_rank(rank, world_size):
 
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
 @pytest.mark.parametrize("place", [(0, 1), (2, 3)])
+@pytest.mark.sweep(4)
 def test_a_stream_that_asks_torch_distributed_reads_only_its_ranks_share(kind, place):
     class Split(IterableDataset):
         def __iter__(self):
@@ -152,11 +155,13 @@ def test_a_stream_that_asks_torch_distributed_reads_only_its_ranks_share(kind, p
 
 
 @pytest.mark.parametrize("stream", [AtImport, WhenUnpickled])
+@pytest.mark.slow
 def test_the_rank_is_there_before_the_dataset_is(stream):
     with as_rank(2, 3):
         assert list(Loader(stream(), None, num_workers=1, cluster=SPREAD)) == list(range(2, 30, 3))
 
 
+@pytest.mark.slow
 def test_a_worker_has_no_rank_variable_that_is_only_its_nodes(nodes, monkeypatch):
     names = "RANK", "WORLD_SIZE", "SLURM_PROCID", "LOCAL_RANK", "NODES_OWN", "SLURM_NODEID"
     with monkeypatch.context() as launched:
@@ -173,6 +178,7 @@ def test_a_worker_has_no_rank_variable_that_is_only_its_nodes(nodes, monkeypatch
     assert seen == [None, None, "7", "5", "1", None]
 
 
+@pytest.mark.slow
 def test_batches_go_on_to_a_device():
     loader = DataLoader(TensorDataset(torch.ones(9, 3)), 4, True, num_workers=1, device="meta", cluster=SPREAD)
     assert [(rows.device.type, len(rows)) for (rows,) in loader] == [("meta", 4), ("meta", 4), ("meta", 1)]
@@ -187,6 +193,7 @@ def test_the_dataset_is_told_its_epoch():
 
 
 @pytest.mark.parametrize("dataset", [Made(60, noisy), Stream(60)], ids=["map", "stream"])
+@pytest.mark.sweep(2)
 def test_a_state_moves_to_the_cluster_and_back(dataset):
     def make(cluster):
         return Loader(dataset, 4, isinstance(dataset, Made), seed=1, num_workers=2, cluster=cluster)
@@ -209,6 +216,7 @@ def test_kept_batches_are_writable_and_hold_nothing_in_the_store():
     assert kept[0][0].ctypes.data % 64 == 0 and check_images(kept[1])
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_node_share_one_copy_of_the_dataset():
     pids, files, sizes, own, totals = zip(*Loader(Large(), None, num_workers=4, cluster=SPREAD))
     assert (len(set(pids)), len(set(files)), set(sizes)) == (4, 2, {128}) and max(own) < 60
@@ -260,6 +268,7 @@ def test_classes_of_the_main_module_go_there_and_come_back(nodes, run):
     )
 
 
+@pytest.mark.slow
 def test_the_example_and_the_manual(nodes, run):
     env = {"RAY_ADDRESS": nodes.address}
     assert "the same batches" in run((ROOT / "examples/cluster.py").read_text(), quiet=False, env=env)
