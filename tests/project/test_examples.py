@@ -35,7 +35,7 @@ def test_the_code_in_the_docs_runs(page, run):
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+    for page in *ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"):
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists(), (page, target)
