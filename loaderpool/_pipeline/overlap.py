@@ -37,12 +37,12 @@ class EarlyStart:
 
     def keep_or_discard(
         self, epoch: OpenEpoch, specs: list[WorkerSpec], starts: list[EpochStart], scheduler: Scheduler
-    ) -> None:
-        """Begins `epoch`, with the early work if it is this epoch's."""
-        pool, tasks = self._pool, _first_tasks(epoch)
+    ) -> list[Task]:
+        """Begins `epoch`, with the early work if it is this epoch's. Returns the tasks that it has thrown away."""
+        pool, tasks, unwanted = self._pool, _first_tasks(epoch), self._tasks
         if _describe(epoch, starts, tasks) == self._described:
             pool.keep_early()
-            tasks = self._tasks
+            tasks, unwanted = self._tasks, []
         else:
             pool.begin(starts)
             for worker in pool.lost_early():
@@ -51,3 +51,4 @@ class EarlyStart:
                 pool.submit(task.worker, task)
         for task in tasks:
             scheduler.add(task, task.worker)
+        return unwanted

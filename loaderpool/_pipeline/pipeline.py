@@ -38,6 +38,7 @@ class Pipeline(Flow):
         self._stages: StageThread | None = None
         self._epoch: OpenEpoch | None = None
         self._early: EarlyStart | None = None
+        self._unwanted: list[Task] = []  # early work that was thrown away, on which a worker may still be
 
     @property
     def is_foreign(self) -> bool:
@@ -81,7 +82,7 @@ class Pipeline(Flow):
             if early is None:
                 pool.begin(starts)
             else:
-                early.keep_or_discard(epoch, specs, starts, scheduler)
+                self._unwanted = early.keep_or_discard(epoch, specs, starts, scheduler)
             for worker in range(options.makers):
                 if starts[worker].mark.ended:
                     scheduler.retire(worker)
@@ -103,7 +104,7 @@ class Pipeline(Flow):
 
     def _on_other(self, reply: Reply) -> None:
         if reply.outcome == Outcome.DIED:
-            self._supervisor.on_death(reply.worker)
+            self._supervisor.on_death(reply.worker, self._unwanted)
         elif reply.outcome == Outcome.BROKEN:
             raise reply.open()
         else:

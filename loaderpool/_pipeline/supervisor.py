@@ -1,6 +1,6 @@
 """What an epoch does about dead workers, stalls and failing samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from loaderpool._common import EpochStart, Reply, Task, WorkerSpec, add_note, discard, log, show, wording
 from loaderpool._pools import Pool, WorkerStatus
@@ -51,14 +51,15 @@ class Supervisor:
                 self._note_failure(status.task, error)
             raise error
 
-    def on_death(self, worker: int) -> None:
-        if worker in self._pool.lost_early() and worker not in self._timed_out:  # no epoch wanted what killed it
-            return self._replace(worker)
+    def on_death(self, worker: int, unwanted: Container[Task | None]) -> None:
+        """A death in one of the `unwanted` tasks is no concern of this epoch's."""
         accident = None
         if worker in self._timed_out:
             (error, status), restart = self._timed_out.pop(worker), True
         else:
             exit, status = self._pool.exit_of(worker), self._pool.inspect(worker)
+            if status.task in unwanted:
+                return self._replace(worker)
             error, accident = diagnosis.death(status, exit), exit.accident
             restart = self._may_restart(worker, error, counted=accident in self._accidents)
         self._kill(status, error, restart)

@@ -15,10 +15,10 @@ class MessagePool(Pool):
 
     _generation: int
     _held: list[Reply]  # of the current epoch, for the next `collect`
+    _dead: set[int]  # and not yet replaced
     _early_starts: Sequence[EpochStart] = ()
     _early_replies: Sequence[Reply] = ()
-    _thrown_away: int | None = None  # the generation of the early tasks that the latest `begin` had no use for
-    _lost_early: set[int]
+    _lost_early: Sequence[int] = ()
 
     @abstractmethod
     def _tell(self, worker: int, start: EpochStart) -> None: ...
@@ -31,10 +31,9 @@ class MessagePool(Pool):
         """The worker needn't finish the tasks of earlier generations."""
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
-        self._thrown_away = self._generation + 1 if self._early_starts else None
         self._generation += 2  # past any early epoch's
         early, self._early_starts, self._early_replies, self._held = [*self._early_replies, *self._held], (), (), []
-        self._lost_early = {reply.worker for reply in early if reply.outcome == Outcome.DIED}
+        self._lost_early = [reply.worker for reply in early if reply.outcome == Outcome.DIED]
         for reply in early:
             discard(reply)
         for worker, start in enumerate(starts):
@@ -55,7 +54,10 @@ class MessagePool(Pool):
             discard(reply)
         for worker in range(len(self._early_starts)):
             self._abandon_earlier(worker)
-        self._held, self._early_starts, self._early_replies = list(self._early_replies), (), ()
+        early, self._early_starts, self._early_replies = self._early_replies, (), ()
+        # A death may have been reported to the epoch before, and dropped with its other replies at a break.
+        self._held = [reply for reply in early if reply.outcome != Outcome.DIED]
+        self._held += [Reply(worker, Outcome.DIED) for worker in self._dead]
         self.inbox.wake()
 
     def lost_early(self) -> list[int]:
@@ -68,16 +70,15 @@ class MessagePool(Pool):
             discard(reply)
 
     def _on_death(self, worker: int, unanswered: list[Sent], replies: list[Reply]) -> None:
+        self._dead.add(worker)
         if self._early_starts and all(generation > self._generation for generation, _ in unanswered):
             self._on_other_epoch(self._generation + 1, Reply(worker, Outcome.DIED))
         else:
-            if unanswered and unanswered[0][0] == self._thrown_away:
-                self._lost_early.add(worker)
             replies.append(Reply(worker, Outcome.DIED))
 
     def _send_again(self, worker: int, start: EpochStart, unanswered: list[Sent]) -> None:
         """To a new worker, all that the one before it had."""
-        self._lost_early.discard(worker)
+        self._dead.discard(worker)
         for generation, each in enumerate([start, *self._early_starts[worker : worker + 1]], self._generation):
             self._tell(worker, each)
             for task in [task for sent, task in unanswered if sent == generation]:

@@ -72,7 +72,7 @@ class Pool(ABC):
         raise NotImplementedError
 
     def lost_early(self) -> list[int]:
-        """The workers that died of early tasks which the latest `begin` threw away, until they are replaced."""
+        """The workers that died of early tasks which the latest `begin` threw away."""
         return []
 
     # A pool whose workers can't die needs none of these.

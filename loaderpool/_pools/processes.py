@@ -51,7 +51,7 @@ class ProcessPool(Links, MessagePool):
 
     def __init__(self, cache: SlabCache) -> None:
         super().__init__(cache, decode)
-        self._cache = cache
+        self._cache, self._dead = cache, set()
         self._processes: list[WorkerProcess] = []
         self._slabs: list[WorkerSlabs] = []
         self._shutdown = Shutdown(self._processes, self._stop_reading, self._release)

@@ -50,7 +50,7 @@ class RayPool(MessagePool):
     extra_tasks = 1  # for the one that is on its way. It grows with the bundles
 
     def __init__(self, shell: Any, options: dict[str, Any]) -> None:
-        self._generation, self._held = 0, []
+        self._generation, self._held, self._dead = 0, [], set()
         self._make_actor = shell.options(**options, max_concurrency=_ALL_AT_ONCE).remote
         self._needs = needs_of(options)
         self._lacking = ""

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from support import (
+    At,
     Made,
     Seasons,
     alive,
@@ -25,6 +26,8 @@ from support import (
 )
 
 from loaderpool import Loader, WorkerDiedError, get_worker_info
+from loaderpool._common import Outcome
+from loaderpool._pipeline.stages import StageThread
 
 OPTIONS = {"shuffle": True, "seed": 1, "num_workers": 2, "persistent_workers": True}
 
@@ -108,7 +111,7 @@ def test_an_error_waits_for_its_own_epoch(action, kind, skipped):
 @pytest.mark.parametrize("pin_memory", [False, True])
 @pytest.mark.parametrize("late", [False, True], ids=["between the epochs", "in the next epoch"])
 @pytest.mark.fork
-def test_a_death_in_early_work_that_is_thrown_away_costs_nothing_and_excuses_no_other(late, pin_memory, tmp_path):
+def test_a_death_in_early_work_that_is_thrown_away_costs_nothing(late, pin_memory, tmp_path):
     def let_one_die():
         (tmp_path / "now").touch()
         wait_until(lambda: not all(map(alive, pids)))
@@ -126,6 +129,40 @@ def test_a_death_in_early_work_that_is_thrown_away_costs_nothing_and_excuses_no_
         loader.set_epoch(1)
         with pytest.raises(WorkerDiedError):
             list(loader)
+
+
+@pytest.mark.fork
+def test_a_death_in_the_first_wanted_batch_after_early_work_is_an_error(tmp_path):
+    def make(index):
+        if (tmp_path / "now").exists() and get_worker_info().seed != counted.second + get_worker_info().id:
+            At(index, kill_self, tmp_path / "once")(index)
+        return counted(index)
+
+    counted = Counted(lambda: wait_for_file(tmp_path / "now"))
+    with Loader(Made(6, make), overlap_epochs=True, **OPTIONS) as loader:
+        assert len(list(loader)) == 6
+        loader.set_epoch(2)
+        iterator = iter(loader)
+        (tmp_path / "now").touch()
+        with pytest.raises(WorkerDiedError):
+            list(iterator)
+
+
+@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.fork
+def test_a_death_that_only_the_pinning_thread_saw_before_a_break_is_not_forgotten(kept, tmp_path, monkeypatch):
+    outcomes, put = [], StageThread.put
+    monkeypatch.setattr(StageThread, "put", lambda thread, reply: (put(thread, reply), outcomes.append(reply.outcome)))
+    size = 3000  # more than can gather behind a batch that never comes
+    dataset = Made(size, At(size - 1, lambda: (wait_for_file(tmp_path / "now"), kill_self()), tmp_path / "once"))
+    options = {"overlap_epochs": True, "pin_memory": True, "max_restarts": 1, **OPTIONS, "shuffle": False}
+    with Loader(dataset, **options) as loader:
+        iterator = iter(loader)
+        assert flat(itertools.islice(iterator, size - 1)) == list(range(size - 1))
+        wait_for_file(tmp_path / "once"), (tmp_path / "now").touch()
+        wait_until(lambda: Outcome.DIED in outcomes)
+        kept or loader.set_epoch(2)
+        assert flat(loader) == list(range(size)) and loader.stats().restarts == 1
 
 
 @pytest.mark.parametrize(
