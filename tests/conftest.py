@@ -25,6 +25,12 @@ def _ctrl_c_works():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _imports_frozen():
+    """Or each collection, as in the check for leaks, would walk all the objects of torch and the other libraries."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _helpers_started():
     """multiprocessing's own helper processes last as long as the session, so they must precede any count."""
     if _DEFAULT_METHOD == "forkserver":

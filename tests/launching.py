@@ -1,5 +1,6 @@
 """Starting two ranks on loopback, and running the code in the docs."""
 
+import multiprocessing.util
 import os
 import re
 import socket
@@ -38,6 +39,7 @@ def end_rank():
     aborts, whatever the loader; torch 2.6 may instead hang in `destroy_process_group`. No call waits for those threads.
     """
     sys.modules["torch"].distributed.barrier()
+    multiprocessing.util._exit_function()  # which ends the loaders' workers, as at any exit
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)

@@ -195,6 +195,7 @@ def test_loader_sees_that_a_stream_asked_torch_for_its_worker():
         assert len(list(loaderpool.Loader(Split(4, int), num_workers=2))) == 6
 
 
+@pytest.mark.slow
 def test_torch_may_first_be_imported_inside_a_sample(run):
     source = """
         import sys

@@ -50,6 +50,7 @@ GENERATORS = [
 
 @pytest.mark.parametrize("options", [{"num_workers": 2}, {"num_workers": 2, "seed": 0}, {"num_workers": 1}])
 @pytest.mark.parametrize("make, draw", GENERATORS)
+@pytest.mark.sweep(2)
 def test_workers_that_repeat_an_owned_generators_draws(make, draw, options):
     loader = DataLoader(Owner(make(), draw), 4, True, **options)
     assert_warns_once(lambda: [list(loader) for _ in range(3)], "generator dataset.settings['noise']")

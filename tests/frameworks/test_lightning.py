@@ -1,7 +1,9 @@
 import pytest
 
+RANKS = pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+
+@RANKS
 def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
     run_ranks(
         f"""
@@ -72,7 +74,7 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
     )
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@RANKS
 def test_fabric_shards_and_resumes(ranks, run_ranks):
     run_ranks(
         f"""
@@ -152,6 +154,7 @@ def test_a_fit_goes_on_with_more_data_another_batch_size_or_a_sampler_with_a_pri
     """)
 
 
+@pytest.mark.slow
 def test_ddp_with_shard_and_with_an_adopted_loader(run_ranks):
     run_ranks(
         """

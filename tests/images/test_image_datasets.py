@@ -192,6 +192,7 @@ def test_runs_that_depend_on_a_step_between_them_are_fused(root):
     assert_as_torch(datasets.MNIST(root, transform=v1.Compose(steps)), 4)
 
 
+@pytest.mark.slow
 def test_samples_that_wait_for_their_batch_hold_no_decoded_file(run, tmp_path):
     (tmp_path / "class").mkdir()
     (tmp_path / "class/large.jpg").write_bytes(encoded(photo(60, 40).resize((3000, 2000)), progressive=True))

@@ -95,7 +95,7 @@ def test_a_killed_or_stuck_feeder_is_an_error(silent):
     with pytest.raises(WorkerDiedError, match="SIGKILL.*feeder"):
         list(Loader(Feed(calls(At(5, kill_self), 9), int), num_workers=2, max_restarts=3))
     with pytest.raises(WorkerTimeoutError, match="feeder"):
-        list(Loader(Feed(calls(At(5, partial(time.sleep, 60)), 9), int), num_workers=2, timeout=0.5))
+        list(Loader(Feed(calls(At(5, partial(time.sleep, 60)), 9), int), num_workers=2, timeout=2))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

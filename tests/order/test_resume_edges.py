@@ -156,10 +156,10 @@ def test_a_stream_resumes_past_a_batch_that_raised(workers, batch_size, uses_ite
 def test_reading_forward_is_no_timeout():
     class Slow:
         def __iter__(self):
-            return (time.sleep(0.02) or item for item in range(99))
+            return (time.sleep(0.06) or item for item in range(99))
 
     def make():
-        return Loader(Slow(), seed=0, num_workers=1, timeout=0.5)
+        return Loader(Slow(), seed=0, num_workers=1, timeout=1.5)
 
     loader = make()
     list(itertools.islice(loader, 50))

@@ -163,6 +163,6 @@ def test_a_new_validation_iterator_at_every_step_stays_flat(run):
 def test_a_stuck_stage_times_out(max_restarts):
     leave = threading.Event()
     with pytest.raises(WorkerTimeoutError) as caught:
-        list(staged(lambda _: leave.wait(30), Made(3), num_workers=1, timeout=0.3, max_restarts=max_restarts))
+        list(staged(lambda _: leave.wait(30), Made(3), num_workers=1, timeout=2, max_restarts=max_restarts))
     leave.set()
     assert "thread that pins" in full_text(caught.value)

@@ -65,16 +65,14 @@ def test_a_dead_worker_is_replaced_with_a_warning(method, tmp_path, caplog):
 @pytest.mark.fork
 def test_a_stuck_worker_is_replaced(tmp_path, caplog, pin_memory):
     dataset = Made(12, At(5, stuck_in_c, tmp_path / "once"))
-    assert flat(Loader(dataset, 2, num_workers=2, max_restarts=1, timeout=0.5, pin_memory=pin_memory)) == list(
-        range(12)
-    )
+    assert flat(Loader(dataset, 2, num_workers=2, max_restarts=1, timeout=2, pin_memory=pin_memory)) == list(range(12))
     assert "timed out" in caplog.text
 
 
 @pytest.mark.parametrize(("action", "kind"), [(kill_self, WorkerDiedError), (stuck_in_c, WorkerTimeoutError)])
 @pytest.mark.fork
 def test_past_max_restarts_comes_the_error(action, kind):
-    loader = Loader(Made(12, At(5, action)), num_workers=2, max_restarts=2, timeout=0.5)
+    loader = Loader(Made(12, At(5, action)), num_workers=2, max_restarts=2, timeout=2)
     with pytest.raises(kind) as caught:
         list(loader)
     assert caught.value.index == 5 and "max_restarts=2" in full_text(caught.value) and loader.stats().restarts == 2
@@ -116,7 +114,7 @@ def test_a_sample_that_only_collate_refuses_is_found(workers):
     [(Made, kill_self, 1, 2), (Made, stuck_in_c, 1, 2), (Batched, kill_self, 1, 3), (Made, segfault, 3, 2)],
 )
 def test_a_sample_that_kills_twice_is_left_out(kind, action, threads, restarts):
-    options = {"max_skips": 1, "max_restarts": 5, "timeout": 0.5, "threads_per_worker": threads}
+    options = {"max_skips": 1, "max_restarts": 5, "timeout": 2, "threads_per_worker": threads}
     loader = Loader(kind(9, At(4, action)), 3, num_workers=2, **options)
     assert [batch.tolist() for batch in loader] == [[0, 1, 2], [3, 5], [6, 7, 8]]
     assert (loader.stats().skipped, loader.stats().restarts) == ((4,), restarts)

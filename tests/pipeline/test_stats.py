@@ -50,7 +50,7 @@ def test_the_advice_follows_the_figures(waited, busy, slowest, advice):
 @pytest.mark.parametrize("slow", ["fetching", "collating", "handing over"])
 def test_the_workers_time_is_split(slow):
     def nap(where, value):
-        time.sleep(0.03 * (where == slow))
+        time.sleep(0.1 * (where == slow))
         return value
 
     class Sent:

@@ -273,8 +273,8 @@ def test_ctrl_z_is_no_timeout(start, tmp_path):
     script.readline()
     os.killpg(script.process.pid, signal.SIGSTOP)
     time.sleep(1.5)
-    os.killpg(script.process.pid, signal.SIGCONT)
     (tmp_path / "continued").touch()
+    os.killpg(script.process.pid, signal.SIGCONT)
     script.finish()
 
 

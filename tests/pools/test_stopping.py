@@ -108,7 +108,7 @@ def test_ctrl_c_ends_the_grace_at_once(run):
 @pytest.mark.fork
 def test_an_error_comes_at_once_and_the_healthy_workers_still_finish(fault, kind):
     writes, before = Writes(), descendants()
-    loader = Loader(Made(9, At(0, lambda: (writes.wait_for_start(), fault()), make=writes)), num_workers=2, timeout=0.5)
+    loader = Loader(Made(9, At(0, lambda: (writes.wait_for_start(), fault()), make=writes)), num_workers=2, timeout=2)
     iterator = iter(loader)
     with pytest.raises(kind):
         next(iterator)

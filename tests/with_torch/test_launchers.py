@@ -117,6 +117,7 @@ def test_the_file_system_sharing_strategy_and_closed_descriptors(run):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.sweep(2)
 def test_a_dataset_that_pickles_as_a_temporary_tensor(method):
     generator = torch.Generator().manual_seed(3)
     loader = Loader(

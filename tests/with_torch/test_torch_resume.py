@@ -175,6 +175,7 @@ def order_of(epoch):
 
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.sweep(3)
 def test_a_loop_that_sets_the_samplers_epoch_resumes_at_any_boundary(seed, workers):
     for peek, last, start in itertools.product([False, True], [0, 2], [0, 1]):
         loader, resumed = (distributed(seed=seed, num_workers=workers) for _ in range(2))
@@ -237,6 +238,7 @@ def test_closing_as_a_persistent_loader_is_asked_for_an_epoch_still_gives_an_ite
 
 @pytest.mark.parametrize("interrupts", [False, True])
 @pytest.mark.parametrize("kind", ["torchdata", "torchdata's distributed", "own generator", "weighted"])
+@pytest.mark.sweep(3)
 def test_a_state_after_a_stop_during_the_first_prefetch_is_at_the_first_batch(kind, interrupts):
     class Stopping(stock.BatchSampler):
         stops = False

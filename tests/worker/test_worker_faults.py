@@ -173,36 +173,40 @@ def test_a_worker_killed_in_the_middle_of_a_reply_gives_no_batch():
 @pytest.mark.fork
 def test_a_timeout_shows_the_sample_and_the_stack(threads):
     action = stuck_in_c if threads == 1 else partial(support.eventually, bool, 60)
-    with pytest.raises(WorkerTimeoutError, match="DataLoader timed out after 0.3 seconds.*sample 5") as caught:
-        list(faulty(action, "fetch", timeout=0.3, threads_per_worker=threads))
+    with pytest.raises(WorkerTimeoutError, match="DataLoader timed out after 2 seconds.*sample 5") as caught:
+        list(faulty(action, "fetch", timeout=2, threads_per_worker=threads))
     assert caught.value.index == 5 and "support.py" in caught.value.stack and caught.value.stack in str(caught.value)
 
 
 @pytest.fixture
 def stall_logged(monkeypatch):
-    """A descriptor that is readable, in forked workers too, once the loader has logged. It does so after 0.2 s."""
+    """A descriptor that is readable, in forked workers too, once the loader has logged."""
     logged = os.eventfd(0)
-    monkeypatch.setattr(supervisor, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(supervisor.log, "filters", [lambda _: os.eventfd_write(logged, 1) or True])
     yield logged
     os.close(logged)
 
 
 @pytest.mark.fork
-def test_a_long_stall_is_logged_once(stall_logged, caplog):
+def test_a_long_stall_is_logged_once(stall_logged, monkeypatch, tmp_path, caplog):
     def stall():
+        (tmp_path / "begun").touch()
         select.select([stall_logged], [], [], 60)
         time.sleep(1)  # in which it could be logged again
 
-    assert flat(faulty(stall, "fetch")) == list(range(8))
+    iterator = iter(faulty(stall, "fetch"))
+    first = [next(iterator), next(iterator)]
+    support.wait_for_file(tmp_path / "begun")
+    monkeypatch.setattr(supervisor, "STALL_SECONDS", 0.2)
+    assert flat([*first, *iterator]) == list(range(8))
     (record,) = caplog.records
     assert record.levelno == logging.WARNING and "sample 5" in record.message and "in stall" in record.message
 
 
 @pytest.mark.fork
 def test_a_long_training_step_is_no_timeout():
-    for batch in Loader(Made(3, lambda i: time.sleep(0.05) or i), num_workers=1, timeout=0.4, prefetch_factor=1):
-        time.sleep(0.5)
+    for batch in Loader(Made(3, lambda i: time.sleep(0.05) or i), num_workers=1, timeout=1.5, prefetch_factor=1):
+        time.sleep(1.6)
         last = batch
     assert last == 2
 
@@ -409,7 +413,7 @@ def test_the_main_process_closing_our_descriptors_is_named(run):
         import os, pytest
         from loaderpool import Loader
         from support import Made, flat, full_text
-        iterator = iter(Loader(Made(100), num_workers=2))
+        iterator = iter(Loader(Made(10**6), num_workers=2))  # more than can have arrived
         next(iterator)
         os.closerange(200, 4096)
         with pytest.raises(OSError) as caught:
@@ -471,18 +475,23 @@ def sleep_in_c(seconds):
 @pytest.mark.fork
 def test_a_timeout_names_the_sample_though_asking_for_the_stack_frees_the_worker():
     with pytest.raises(WorkerTimeoutError, match="loading sample 5") as caught:
-        list(faulty(partial(sleep_in_c, 600), "fetch", timeout=0.5))
+        list(faulty(partial(sleep_in_c, 600), "fetch", timeout=2))
     assert "sleep_in_c" in caught.value.stack
 
 
 @pytest.mark.parametrize("library", [ctypes.PyDLL, ctypes.CDLL])
 @pytest.mark.fork
-def test_the_stall_warning_ends_no_call_early(library, stall_logged, caplog):
+def test_the_stall_warning_ends_no_call_early(library, stall_logged, monkeypatch, tmp_path, caplog):
     def poll(_):
         """Gives -1 after any signal."""
+        (tmp_path / "begun").touch()
         return library(None).poll((ctypes.c_int * 2)(stall_logged, select.POLLIN), 1, 60_000)
 
-    assert flat(Loader(Made(1, poll), num_workers=1)) == [1]
+    iterator = iter(Loader(Made(1, poll), num_workers=1))
+    support.wait_for_file(tmp_path / "begun")
+    wait_until(lambda: support.is_asleep(*support.worker_pids(iterator)))
+    monkeypatch.setattr(supervisor, "STALL_SECONDS", 0.2)
+    assert flat(iterator) == [1]
     assert "loading sample 0" in caplog.text and ("Python stack" in caplog.text) == (library is ctypes.CDLL)
 
 

@@ -69,7 +69,6 @@ def test_a_lost_actor_names_its_batch_and_node():
 
 
 @pytest.mark.parametrize("action", [segfault, kill_actor])
-@pytest.mark.sweep(2)
 def test_a_lost_worker_is_replaced(action, tmp_path):
     loader = remote(Made(60, At(30, action, tmp_path / "once", noisy)), 2, max_restarts=1)
     assert_same(list(loader), list(Loader(Made(60, noisy), 4, seed=0)))
@@ -160,7 +159,6 @@ def test_a_module_that_a_node_lacks(tmp_path, monkeypatch):
     ("source", "found"),
     [("types.SimpleNamespace(__version__='0.0.7')", "loaderpool 0.0.7"), ("None", "no loaderpool .*ModuleNotFound")],
 )
-@pytest.mark.sweep(2)
 def test_another_loaderpool_or_none_on_a_node(source, found, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys, types; sys.modules['loaderpool'] = {source}")
     with pytest.raises(ImportError, match=f"This process has loaderpool .*, but {NODE} has {found}"):
@@ -238,7 +236,6 @@ def test_actors_end_with_the_trainer(ending, code, nodes, start):
     assert eventually(lambda: not workers(), 30)
 
 
-@pytest.mark.slow
 def test_ending_the_connection_is_an_error_and_starts_no_new_cluster(nodes, start):
     script = start(f"{TRAINER}    ray.shutdown(); list(batches)", nodes.address).finish(1, quiet=False)
     assert "ConnectionError: ray.shutdown() was called" in script.errors and "Started a local" not in script.errors

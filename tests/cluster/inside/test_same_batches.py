@@ -116,7 +116,6 @@ def test_other_shared_memory_gets_a_warning_if_it_could_go_stale(kind, tmp_path)
         iter(loader)
 
 
-@pytest.mark.slow
 def test_a_stream_splits_itself_by_the_trainers_rank_and_one_order_of_a_set(monkeypatch):
     class Split:
         def __iter__(self):
@@ -178,7 +177,6 @@ def test_a_worker_has_no_rank_variable_that_is_only_its_nodes(nodes, monkeypatch
     assert seen == [None, None, "7", "5", "1", None]
 
 
-@pytest.mark.slow
 def test_batches_go_on_to_a_device():
     loader = DataLoader(TensorDataset(torch.ones(9, 3)), 4, True, num_workers=1, device="meta", cluster=SPREAD)
     assert [(rows.device.type, len(rows)) for (rows,) in loader] == [("meta", 4), ("meta", 4), ("meta", 1)]
@@ -216,7 +214,6 @@ def test_kept_batches_are_writable_and_hold_nothing_in_the_store():
     assert kept[0][0].ctypes.data % 64 == 0 and check_images(kept[1])
 
 
-@pytest.mark.slow
 def test_the_workers_of_a_node_share_one_copy_of_the_dataset():
     pids, files, sizes, own, totals = zip(*Loader(Large(), None, num_workers=4, cluster=SPREAD))
     assert (len(set(pids)), len(set(files)), set(sizes)) == (4, 2, {128}) and max(own) < 60
