@@ -4,10 +4,10 @@ NATIVE := setup.py pyproject.toml $(wildcard csrc/*.[ch] csrc/loaderpool/_native
 CORE := $(shell cat tests/without_torch.txt)
 FOR_TESTS := $(addprefix .venv/extra-,test frameworks demo) .venv/built
 PYTEST := .venv/bin/python -m pytest
+PARALLEL := $(PYTEST) --dist worksteal -m "not alone"
 INSTALL := .venv/bin/uv pip install --quiet --python .venv --constraints tests/versions.txt
 # Picks the cases of each sweep. A commit always gets the same ones, and the next commit others.
 OFFSET := $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
-SAMPLE = --sample $(OFFSET) --dist worksteal
 
 # Or each of the tests' hundreds of programs would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,22 +18,23 @@ demo: .venv-demo/.demo
 	.venv-demo/bin/python examples/digits.py
 
 check: lint .venv/extra-test .venv/built
-	$(PYTEST) $(SAMPLE) -n 4 $(CORE) $(ARGS)
+	$(PARALLEL) -n 4 --sample $(OFFSET) $(CORE) $(ARGS)
 
-# Two runs, because a process that has imported torch takes several times as long to fork.
+# The core has runs of its own, because a process that has imported torch takes several times as long to fork.
 test: $(FOR_TESTS)
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	$(PYTEST) $(SAMPLE) -n 4 $(CORE)
-	$(PYTEST) $(SAMPLE) -n 3 $(addprefix --ignore=,$(CORE))
+	$(PARALLEL) -n 4 --sample $(OFFSET) $(CORE)
+	$(PYTEST) -m alone --sample $(OFFSET) $(CORE)
+	$(PARALLEL) -n 3 --sample $(OFFSET) $(addprefix --ignore=,$(CORE))
 endif
 
-# One run, so that the tests which need no torch have it imported too. The system calls are counted on an idle machine.
+# Here the core's tests have torch imported too.
 test-all: lint $(FOR_TESTS)
 	.ci/packages
-	$(PYTEST) --dist worksteal -n 3 --ignore=tests/system
-	$(PYTEST) tests/system
+	$(PARALLEL) -n 3
+	$(PYTEST) -m alone
 	.ci/variants
 	.venv/bin/python -m bench.soak
 

@@ -62,6 +62,7 @@ def test_the_workers_time_is_split(slow):
     assert int(re.search(rf"(\d+)% {slow}", str(loader.stats()))[1]) > 70
 
 
+@pytest.mark.alone
 def test_thread_pools_inside_the_workers_get_advice(monkeypatch):
     def make(index):
         thread = threading.Thread(target=sum, args=(range(10**6),))

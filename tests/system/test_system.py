@@ -7,6 +7,7 @@ import pytest
 
 @pytest.mark.parametrize("arrays", [1, 100])
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_batch_costs_a_handful_of_system_calls_however_many_tensors(run, tmp_path, arrays):
     source = f"""
         import os, torch
