@@ -57,6 +57,7 @@ class RayPool(MessagePool):
         self._actors: list[Actor] = []
         self._arrived = Mailbox()  # each an actor, and what it has delivered
         self._thread: RayThread | None = None
+        self._error: Exception | None = None  # that has broken the pool
 
     @property
     def inbox(self) -> Inbox:
@@ -110,6 +111,12 @@ class RayPool(MessagePool):
             await asyncio.gather(*(actor.stop() for actor in self._actors), return_exceptions=True)
             self._shared.dataset = None
 
+    def begin(self, starts: Sequence[EpochStart]) -> None:
+        super().begin(starts)
+        # An actor tells of its end only once, and a break may have dropped that with the epoch's other replies.
+        self._held = [Reply(worker, Outcome.DIED) for worker in self._dead.difference(self._lost_early)]
+        self.wake()
+
     def _tell(self, worker: int, start: EpochStart) -> None:
         self._soon(self._actors[worker].send, (frames.BEGIN, (), self._parcel.message_for(start), b""))
 
@@ -138,8 +145,7 @@ class RayPool(MessagePool):
             if isinstance(what, Exit):
                 check_connected()  # or else that is why it has ended
             if isinstance(what, Exception):
-                replies.append(broken := Reply(0, Outcome.BROKEN))
-                broken.value = what
+                self._error = self._error or what
             elif isinstance(what, Exit):
                 actor.exit = what
                 self._on_death(actor.worker, list(actor.unanswered), replies)
@@ -147,6 +153,9 @@ class RayPool(MessagePool):
                 replies.append(self._read(actor, what))
             else:
                 self._on_other_epoch(generation, self._read(actor, what))
+        if self._error is not None:  # each time, since a break may drop the reply
+            replies.append(broken := Reply(0, Outcome.BROKEN))
+            broken.value = self._error
         return replies
 
     def _read(self, actor: Actor, answer: Answer) -> Reply:
@@ -196,7 +205,7 @@ class RayPool(MessagePool):
         self._send_again(spec.id, start, lost)
 
     def close(self, wait: bool = True) -> None:
-        self.closed, self._early_replies, self._held = True, (), []
+        self.closed, self._early_replies, self._held, self._error = True, (), [], None
         self._arrived.collect([])
         self.wake()
         if self._thread is not None:

@@ -21,7 +21,7 @@ def test_on_a_cluster_of_several_nodes(start, pytestconfig):
     search = os.pathsep.join(map(str, [ROOT, ROOT / "tests", INSIDE, os.environ.get("PYTHONPATH", "")]))
     sample = [] if pytestconfig.option.sample is None else ["--sample", pytestconfig.option.sample]
     script = start(
-        "import pytest\nif __name__ == '__main__': raise SystemExit(pytest.console_main())",
+        "import pytest\nif __name__ == '__main__': raise SystemExit(pytest.main())",
         *("-v", "-p", "no:cacheprovider", INSIDE, *sample),
         launcher=(sys.executable, ROOT / "bench/local_ray.py"),
         env={"PYTHONPATH": search},

@@ -7,6 +7,7 @@ import resource
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,24 @@ import pytest
 import ray
 from nodes import CPUS, workers
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from support import At, Made, assert_same, eventually, fail, flat, full_text, noisy, segfault, stuck_in_c, wait_for_file
+from support import (
+    At,
+    Made,
+    assert_same,
+    eventually,
+    fail,
+    flat,
+    full_text,
+    noisy,
+    segfault,
+    stuck_in_c,
+    wait_for_file,
+    wait_until,
+)
 
 from loaderpool import Loader, WorkerDiedError, WorkerTimeoutError
+from loaderpool._common import Outcome
+from loaderpool._pipeline.stages import StageThread
 from loaderpool.ray import RayCluster, _room
 from loaderpool.ray._actor import Actor
 
@@ -37,6 +53,11 @@ def started(loader):
 def kill_actor():
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(60)
+
+
+def crash_after(path):
+    wait_for_file(path)
+    segfault()
 
 
 def test_an_error_names_its_sample_and_node_and_spoils_only_its_batch():
@@ -73,6 +94,45 @@ def test_a_lost_worker_is_replaced(action, tmp_path):
     loader = remote(Made(60, At(30, action, tmp_path / "once", noisy)), 2, max_restarts=1)
     assert_same(list(loader), list(Loader(Made(60, noisy), 4, seed=0)))
     assert loader.stats().restarts == 1
+
+
+@pytest.fixture
+def break_after_a_crash(tmp_path, monkeypatch):
+    """Gives a loader whose first epoch was left when only the pinning thread had heard of its worker's end."""
+    outcomes, put = set(), StageThread.put
+    monkeypatch.setattr(StageThread, "put", lambda thread, reply: (put(thread, reply), outcomes.add(reply.outcome)))
+
+    def make(**options):
+        dataset = Made(8, At(7, partial(crash_after, tmp_path / "now"), tmp_path / "once"))
+        loader = remote(dataset, pin_memory=True, persistent_workers=True, max_restarts=1, **options)
+        batches = iter(loader)
+        assert next(batches).tolist() == [0, 1, 2, 3]
+        (tmp_path / "now").touch()
+        wait_until(lambda: outcomes & {Outcome.DIED, Outcome.BROKEN})
+        return loader
+
+    return make
+
+
+@pytest.mark.parametrize(("overlap_epochs", "epoch"), [(False, 1), (True, 1), (True, 2)])
+@pytest.mark.sweep(3)
+def test_a_death_just_before_a_break_is_not_forgotten(overlap_epochs, epoch, break_after_a_crash):
+    with break_after_a_crash(overlap_epochs=overlap_epochs) as loader:
+        loader.set_epoch(epoch)
+        assert flat(loader) == list(range(8)) and loader.stats().restarts == 1
+
+
+@pytest.mark.slow
+def test_an_actors_error_just_before_a_break_is_not_forgotten(break_after_a_crash, monkeypatch):
+    await_exit = Actor._await_exit
+
+    async def failing(actor):
+        await await_exit(actor)
+        raise OSError("of the host")
+
+    monkeypatch.setattr(Actor, "_await_exit", failing)
+    with break_after_a_crash() as loader, pytest.raises(OSError, match="of the host"):
+        list(loader)
 
 
 @pytest.mark.parametrize("action", [segfault, kill_actor])
@@ -222,7 +282,9 @@ def test_a_stuck_sample_is_stopped_and_logged(tmp_path, caplog):
 TRAINER = """
     import os, signal, sys, ray
     from loaderpool import Loader
-    from loaderpool.ray import RayCluster
+    from loaderpool._common import Outcome
+from loaderpool._pipeline.stages import StageThread
+from loaderpool.ray import RayCluster
     ray.init(sys.argv[1], _node_ip_address="127.0.0.1")
     batches = iter(Loader(range(10**6), num_workers=1, cluster=RayCluster()))
     next(batches)
