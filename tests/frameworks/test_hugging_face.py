@@ -78,8 +78,10 @@ def test_accelerates_checkpoints_resume_exactly(ranks, run_ranks):
         for _ in range(3):
             for batch in loader:
                 seen.append(batch.tolist())
-                accelerator.save_state(f"step{len(seen)}")
-                accelerator.wait_for_everyone()
+                for turn in range(accelerator.num_processes):  # all write one file. Each is the last at some step
+                    if (turn + len(seen) // 2) % accelerator.num_processes == accelerator.process_index:
+                        accelerator.save_state(f"step{len(seen)}")
+                    accelerator.wait_for_everyone()
         for done in 1, steps, steps + 2:
             accelerator, loader = set_up()
             accelerator.load_state(f"step{done}")
