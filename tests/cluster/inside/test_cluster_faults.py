@@ -282,9 +282,7 @@ def test_a_stuck_sample_is_stopped_and_logged(tmp_path, caplog):
 TRAINER = """
     import os, signal, sys, ray
     from loaderpool import Loader
-    from loaderpool._common import Outcome
-from loaderpool._pipeline.stages import StageThread
-from loaderpool.ray import RayCluster
+    from loaderpool.ray import RayCluster
     ray.init(sys.argv[1], _node_ip_address="127.0.0.1")
     batches = iter(Loader(range(10**6), num_workers=1, cluster=RayCluster()))
     next(batches)
