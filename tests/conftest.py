@@ -6,11 +6,13 @@ import subprocess
 import sys
 import textwrap
 import time
+import types
 from pathlib import Path
 
 import pytest
 from support import eventually, processes, resources
 
+from loaderpool._pipeline.stages import StageThread
 from loaderpool._pools import shutdown
 
 pytest_plugins = ["sampling"]
@@ -64,6 +66,20 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _start_method(request):
     multiprocessing.set_start_method("fork" if request.node.get_closest_marker("fork") else _DEFAULT_METHOD, force=True)
+
+
+@pytest.fixture
+def relayed(monkeypatch):
+    """The outcomes and numbers of the replies that the pinning thread has passed on. It keeps no batch alive."""
+    seen, put = types.SimpleNamespace(outcomes=set(), numbers=set()), StageThread.put
+
+    def noting(thread, reply):
+        put(thread, reply)
+        seen.outcomes.add(reply.outcome)
+        seen.numbers.add(reply.number)
+
+    monkeypatch.setattr(StageThread, "put", noting)
+    return seen
 
 
 @pytest.hookimpl(wrapper=True)

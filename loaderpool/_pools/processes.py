@@ -28,7 +28,7 @@ MOST_GATHERED = 1024
 _MOST_GATHERED_SLABS = 256
 _MOST_LONG_TASKS = 16  # for each worker, since each takes a descriptor
 _CHECK_EVERY = 0.1  # seconds between looks at a worker that has no pidfd
-_EXIT_WAIT = 5.0
+_KILL_WAIT = 5.0
 
 
 def makes_processes(context: Any) -> bool:
@@ -133,7 +133,7 @@ class ProcessPool(Links, MessagePool):
         return not wait_for_exit([self._processes[worker]], time.monotonic() + seconds)
 
     def replace(self, spec: WorkerSpec, start: EpochStart) -> None:
-        self.kill(spec.id, _EXIT_WAIT)  # its socket closes some time before it can be collected
+        self.kill(spec.id, _KILL_WAIT)  # its socket closes some time before it can be collected
         dead = self._processes[spec.id]
         lost = list(dead.link.unanswered)
         self._unwatch(dead.link, [])

@@ -27,7 +27,6 @@ from support import (
 
 from loaderpool import Loader, WorkerDiedError, get_worker_info
 from loaderpool._common import Outcome
-from loaderpool._pipeline.stages import StageThread
 
 OPTIONS = {"shuffle": True, "seed": 1, "num_workers": 2, "persistent_workers": True}
 
@@ -150,9 +149,7 @@ def test_a_death_in_the_first_wanted_batch_after_early_work_is_an_error(tmp_path
 
 @pytest.mark.parametrize("kept", [True, False])
 @pytest.mark.fork
-def test_a_death_that_only_the_pinning_thread_saw_before_a_break_is_not_forgotten(kept, tmp_path, monkeypatch):
-    outcomes, put = [], StageThread.put
-    monkeypatch.setattr(StageThread, "put", lambda thread, reply: (put(thread, reply), outcomes.append(reply.outcome)))
+def test_a_death_that_only_the_pinning_thread_saw_before_a_break_is_not_forgotten(kept, tmp_path, relayed):
     size = 3000  # more than can gather behind a batch that never comes
     dataset = Made(size, At(size - 1, lambda: (wait_for_file(tmp_path / "now"), kill_self()), tmp_path / "once"))
     options = {"overlap_epochs": True, "pin_memory": True, "max_restarts": 1, **OPTIONS, "shuffle": False}
@@ -160,7 +157,7 @@ def test_a_death_that_only_the_pinning_thread_saw_before_a_break_is_not_forgotte
         iterator = iter(loader)
         assert flat(itertools.islice(iterator, size - 1)) == list(range(size - 1))
         wait_for_file(tmp_path / "once"), (tmp_path / "now").touch()
-        wait_until(lambda: Outcome.DIED in outcomes)
+        wait_until(lambda: Outcome.DIED in relayed.outcomes)
         kept or loader.set_epoch(2)
         assert flat(loader) == list(range(size)) and loader.stats().restarts == 1
 

@@ -26,7 +26,6 @@ from support import (
     wait_until,
 )
 
-from loaderpool._pipeline.stages import StageThread
 from loaderpool.torch import DataLoader, _accelerator, _pinning, adopt
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -132,14 +131,13 @@ def test_the_stand_in_shows_a_flaw(gpu, flaw):
 
 
 @WORKERS
-def test_the_next_batch_is_copied_while_the_loop_works(gpu, workers, monkeypatch):
-    before, pinned, put = len(descendants()), set(), StageThread.put
-    monkeypatch.setattr(StageThread, "put", lambda thread, reply: (put(thread, reply), pinned.add(reply.number)))
+def test_the_next_batch_is_copied_while_the_loop_works(gpu, workers, relayed):
+    before = len(descendants())
     iterator = iter(DataLoader(Made(16, image), 2, num_workers=workers, seed=0, device="cuda"))
     assert gpu.workers_at_first_touch == before + workers and gpu.copies == 0
     next(iterator)
     for step in range(2, 6):
-        wait_until(lambda step=step: {step - 1, step} <= pinned)
+        wait_until(lambda step=step: {step - 1, step} <= relayed.numbers)
         next(iterator)
         if gpu.copies == 2 * (step + 1):
             return

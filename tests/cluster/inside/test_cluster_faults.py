@@ -32,7 +32,6 @@ from support import (
 
 from loaderpool import Loader, WorkerDiedError, WorkerTimeoutError
 from loaderpool._common import Outcome
-from loaderpool._pipeline.stages import StageThread
 from loaderpool.ray import RayCluster, _room
 from loaderpool.ray._actor import Actor
 
@@ -97,10 +96,8 @@ def test_a_lost_worker_is_replaced(action, tmp_path):
 
 
 @pytest.fixture
-def break_after_a_crash(tmp_path, monkeypatch):
+def break_after_a_crash(tmp_path, relayed):
     """Gives a loader whose first epoch was left when only the pinning thread had heard of its worker's end."""
-    outcomes, put = set(), StageThread.put
-    monkeypatch.setattr(StageThread, "put", lambda thread, reply: (put(thread, reply), outcomes.add(reply.outcome)))
 
     def make(**options):
         dataset = Made(8, At(7, partial(crash_after, tmp_path / "now"), tmp_path / "once"))
@@ -108,7 +105,7 @@ def break_after_a_crash(tmp_path, monkeypatch):
         batches = iter(loader)
         assert next(batches).tolist() == [0, 1, 2, 3]
         (tmp_path / "now").touch()
-        wait_until(lambda: outcomes & {Outcome.DIED, Outcome.BROKEN})
+        wait_until(lambda: relayed.outcomes & {Outcome.DIED, Outcome.BROKEN})
         return loader
 
     return make
