@@ -43,10 +43,16 @@ def remember(worker):
     loaderpool.get_worker_info().dataset.make.action = fail
 
 
-def test_keyed_with_threads_skips_overlap_pinning_and_worker_init_fn():
-    options = {"threads_per_worker": 2, "max_skips": 1, "overlap_epochs": True, "pin_memory": True}
+def own_noise(index):
+    """Threads share the global generators, and draw from them in any order."""
+    return np.array([index, loaderpool.rng().random()])
+
+
+@pytest.mark.parametrize(("threads", "make"), [(1, noisy), (2, own_noise)])
+def test_keyed_with_threads_skips_overlap_pinning_and_worker_init_fn(threads, make):
+    options = {"threads_per_worker": threads, "max_skips": 1, "overlap_epochs": True, "pin_memory": True}
     loader, _ = both(
-        Loader, lambda: Made(50, At(7, int, make=noisy)), 4, True, seed=3, worker_init_fn=remember, **options
+        Loader, lambda: Made(50, At(7, int, make=make)), 4, True, seed=3, worker_init_fn=remember, **options
     )
     assert loader.stats().skipped == (7,)
 
