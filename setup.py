@@ -15,6 +15,7 @@ MODULES = {
     "channel": ["fdpass"],
     "descriptor": ["fdpass", "process", "slab"],
     "flow": [],
+    "handlers": [],
     "indices": [],
     "inline": [],
     "keys": ["keys"],

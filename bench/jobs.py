@@ -86,6 +86,30 @@ def rows(size: int, **arguments: Any) -> Callable[[Path], Made]:
     return lambda folder: (workloads.InMemory(workloads.tabular, 8192, size, True), arguments)
 
 
+def large_rows(folder: Path) -> Made:
+    return workloads.InMemory(workloads.images, 512, 4096, True), {}
+
+
+def indexed_by_batch(as_arrays: bool, folder: Path) -> Made:
+    """The sampler gives a batch's indices as one key, and the dataset gathers the rows itself."""
+    import torch
+    from torch.utils.data import BatchSampler, RandomSampler, TensorDataset
+
+    torch.manual_seed(0)
+    whole = TensorDataset(torch.randn(40_000, 48), torch.randint(9, (40_000,)))
+    if as_arrays:
+        return whole, {"sampler": np.array_split(np.random.default_rng(0).permutation(len(whole)), 80)}
+    return whole, {"sampler": BatchSampler(RandomSampler(whole), 512, drop_last=False)}
+
+
+def with_gradients(folder: Path) -> Made:
+    import torch
+    from torch.utils.data import TensorDataset
+
+    torch.manual_seed(0)
+    return TensorDataset(*(torch.randn(6000, size, requires_grad=True) for size in (3, 1))), {"shuffle": True}
+
+
 @dataclass(frozen=True)
 class Job:
     title: str
@@ -121,4 +145,9 @@ OVERHEADS = {
     "inline-stack": Job("`torch.stack` in `collate_fn`", rows(32_000, collate_fn=workloads.stack_by_hand), 32, (0,)),
     "inline-one": Job("Default collation", rows(8000), 1, (0,)),
     "inline-unbatched": Job("No batching", rows(8000), None, (0,)),
+    "inline-large": Job("No batching, samples of 600 kB", large_rows, None, (0,)),
+    "inline-keys": Job("A `BatchSampler` as `sampler`", partial(indexed_by_batch, False), None, (0,)),
+    "inline-arrays": Job("Arrays of indices as keys", partial(indexed_by_batch, True), None, (0,)),
+    "inline-grad": Job("Rows that require grad", with_gradients, 200, (0,)),
+    "inline-epoch": Job("Epochs of one batch", rows(32, shuffle=True), 32, (0,)),
 }

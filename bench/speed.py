@@ -28,7 +28,7 @@ def _leaves(batch: Any) -> Iterator[np.ndarray]:
         for part in batch:
             yield from _leaves(part)
     else:
-        yield np.asarray(batch)
+        yield np.asarray(batch.detach() if hasattr(batch, "detach") else batch)
 
 
 def fingerprint(batch: Any, random: bool = False) -> list[Any]:

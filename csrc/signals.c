@@ -128,60 +128,67 @@ int lp_install_worker_handlers(lp_board *shared, int main_pid, uint64_t survived
     return 0;
 }
 
-static struct sigaction usual_interrupt;
-static volatile int interrupted, holding;
-static int holds;
+#define EACH_SIGNAL(number, mask) \
+    for (int number = 1; number <= 64 && number < NSIG; number++) \
+        if ((mask) >> (number - 1) & 1)
 
-static void pass_on_interrupt(void) {
+static struct sigaction usual[NSIG];
+static volatile int pending[NSIG], holds[NSIG];
+
+static void pass_on(int number) {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if (!holding && __atomic_exchange_n(&interrupted, 0, __ATOMIC_SEQ_CST))
-        kill(getpid(), SIGINT);
+    if (!holds[number] && __atomic_exchange_n(&pending[number], 0, __ATOMIC_SEQ_CST))
+        kill(getpid(), number);
 }
 
 static void remember(int number);
 
 /* Also needed outside a hold: system() on another thread may save our handler in one, and put it back later. */
-static void restore_interrupt(void) {
+static void restore(int number) {
     struct sigaction current;
-    if (sigaction(SIGINT, NULL, &current) == 0 && current.sa_handler == remember)
-        sigaction(SIGINT, &usual_interrupt, NULL);
+    if (sigaction(number, NULL, &current) == 0 && current.sa_handler == remember)
+        sigaction(number, &usual[number], NULL);
 }
 
 static void remember(int number) {
-    (void)number;
-    interrupted = 1;
-    if (!holding)
-        restore_interrupt();
-    pass_on_interrupt(); /* on another thread, this may be running only after the release */
+    int saved = errno;
+    pending[number] = 1;
+    if (!holds[number])
+        restore(number);
+    pass_on(number); /* on another thread, this may be running only after the release */
+    errno = saved;
 }
 
 static void forget_holds(void) {
-    restore_interrupt();
-    holds = 0;
-    holding = 0;
-    interrupted = 0;
-}
-
-void lp_hold_interrupt(void) {
-    static bool watching_forks;
-    if (!watching_forks)
-        watching_forks = pthread_atfork(NULL, NULL, forget_holds) == 0;
-    struct sigaction current, action = {.sa_handler = remember, .sa_flags = SA_RESTART};
-    if (holds++ > 0 || sigaction(SIGINT, NULL, &current) < 0)
-        return;
-    holding = 1;
-    if (current.sa_handler != SIG_DFL && current.sa_handler != SIG_IGN && current.sa_handler != remember) {
-        usual_interrupt = current;
-        sigaction(SIGINT, &action, NULL);
+    EACH_SIGNAL(number, UINT64_MAX) {
+        if (usual[number].sa_handler != SIG_DFL)
+            restore(number);
+        holds[number] = pending[number] = 0;
     }
 }
 
-void lp_release_interrupt(void) {
-    if (holds == 0 || --holds > 0)
-        return;
-    restore_interrupt();
-    holding = 0;
-    pass_on_interrupt();
+void lp_hold_signals(uint64_t mask) {
+    static bool watching_forks;
+    if (!watching_forks)
+        watching_forks = pthread_atfork(NULL, NULL, forget_holds) == 0;
+    struct sigaction current, action = {.sa_handler = remember, .sa_flags = SA_RESTART | SA_ONSTACK};
+    EACH_SIGNAL(number, mask) {
+        if (holds[number]++ > 0 || sigaction(number, NULL, &current) < 0)
+            continue;
+        if (current.sa_handler != SIG_DFL && current.sa_handler != SIG_IGN && current.sa_handler != remember) {
+            usual[number] = current;
+            sigaction(number, &action, NULL);
+        }
+    }
 }
 
-int lp_interrupt_is_held(void) { return interrupted; }
+void lp_release_signals(uint64_t mask) {
+    EACH_SIGNAL(number, mask) {
+        if (holds[number] == 1)
+            restore(number);
+        if (holds[number] > 0 && --holds[number] == 0)
+            pass_on(number);
+    }
+}
+
+int lp_signal_is_pending(int number) { return pending[number]; }

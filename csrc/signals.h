@@ -1,4 +1,4 @@
-/* A worker's signal handlers, and holding back Ctrl-C in the main process. */
+/* A worker's signal handlers, and holding back signals in the main process. */
 #ifndef LP_SIGNALS_H
 #define LP_SIGNALS_H
 
@@ -16,12 +16,12 @@ int lp_install_worker_handlers(lp_board *board, int main_pid, uint64_t survived)
 /* Gives the calling thread a stack on which handlers can run after its own has overflowed. */
 int lp_add_signal_stack(void);
 
-/* Between these two a SIGINT is remembered, and raised by the last release. Calls may nest, and
-   the caller serialises them. A signal mask wouldn't do, since any other thread takes the signal. */
-void lp_hold_interrupt(void);
-void lp_release_interrupt(void);
+/* Between these two, signal n is remembered if bit n - 1 is set, and sent again by its last release. Calls may
+   nest, and the caller serialises them. A signal mask wouldn't do, since any other thread takes the signal. */
+void lp_hold_signals(uint64_t mask);
+void lp_release_signals(uint64_t mask);
 
-/* Whether a SIGINT is waiting for the release. */
-int lp_interrupt_is_held(void);
+/* Whether it is waiting for the release. */
+int lp_signal_is_pending(int number);
 
 #endif

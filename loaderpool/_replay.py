@@ -24,8 +24,8 @@ def _find_task(plan: Plan, history: History, epoch: int, number: int) -> Task:
     source = plan.source
     now = stateful.epoch_of(source.dataset) if hasattr(source.dataset, "set_epoch") else None
     settings = settings_of(source, plan.randomness.seed, source.size())
-    record = history.epochs.get(epoch, EpochRecord(settings, Mark(), None if now is None else epoch))
-    latest = next(reversed(history.epochs.values()), record).dataset_epoch if now is None else now
+    record = history.record_of(epoch) or EpochRecord(settings, Mark(), None if now is None else epoch)
+    latest = history.dataset_epoch if now is None else now
     if record.dataset_epoch not in (None, latest):
         raise ValueError(f"The dataset was set to epoch {record.dataset_epoch} then. Call its set_epoch first.")
     for name, then in record.settings.items():

@@ -2,20 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from loaderpool._common import framework, tree
-from loaderpool._native.leaves import leaf_bytes
 from loaderpool._native.memory import Region
 from loaderpool._native.stack import Stacker
 
 from .collate import NUMPY, Rules, default_collate
+from .reuse import CarefulGatherer, Finish, Reuse, Unsharer
 
-Finish = Callable[[list[Any], bool], Any]  # given the samples, and whether they are more than a single one
 Reserve = Callable[[int], Region | None] | None
-
-_MOST_CHECKED_BYTES = 64 << 20
 
 
 class Builder(Protocol):
@@ -37,43 +33,6 @@ class Gatherer:
         return self._finish(self._samples, self._batched)
 
 
-@dataclass
-class _Reuse:
-    """Whether the dataset overwrites a sample when it makes the next."""
-
-    found: bool = False
-    checks_left: int = 2
-
-
-class _CarefulGatherer:
-    """A collate_fn gets the samples themselves, unless making the second was seen to change the first."""
-
-    def __init__(self, finish: Finish, reuse: _Reuse) -> None:
-        self._samples: list[Any] = []
-        self._finish = finish
-        self._reuse = reuse
-        self._first_as_it_was: list[Any] = []
-
-    def add(self, sample: Any) -> None:
-        reuse = self._reuse
-        if self._first_as_it_was:
-            first = self._first_as_it_was.pop()
-            if _contents(first) != _contents(self._samples[0]):
-                reuse.found, self._samples[0] = True, first
-        elif not reuse.found and not self._samples:
-            reuse.checks_left -= 1
-            if 0 < sum(buffer.nbytes for buffer in tree.buffers(sample)) <= _MOST_CHECKED_BYTES:
-                self._first_as_it_was.append(tree.snapshot(sample))
-        self._samples.append(tree.snapshot(sample) if reuse.found else sample)
-
-    def result(self) -> Any:
-        return self._finish(self._samples, True)
-
-
-def _contents(sample: Any) -> list[bytes]:
-    return [leaf_bytes(buffer) for buffer in tree.buffers(sample)]
-
-
 class Collator:
     """Makes one worker's batches. `reserve` gives shared memory to stack into, and is None in the loop's process."""
 
@@ -88,7 +47,8 @@ class Collator:
         self._collate_fn = collate_fn
         self._batched = batched
         self._reserve = reserve
-        self._reuse = _Reuse()
+        self._reuse = Reuse()
+        self._unsharer = Unsharer(may_stop=not same_everywhere)
         self._rules = None
         theirs = framework().stacking(collate_fn, same_everywhere, in_worker=reserve is not None)
         self.stacking = (NUMPY if collate_fn is default_collate else theirs) if batched else None
@@ -108,8 +68,8 @@ class Collator:
         """A builder for a batch of at most `capacity` samples. Without `indices`, that is only a guess."""
         if self._rules is None:
             if self._batched and capacity > 1 and (self._reuse.found or self._reuse.checks_left):
-                return _CarefulGatherer(self._call, self._reuse)
-            return Gatherer(self._call, self._batched)
+                return CarefulGatherer(self.finish, self._reuse)
+            return Gatherer(self.finish, self._batched)
         self._rules.customised, self._rules.indices = self._customised(), indices
         return Stacker(self._rules, capacity, indices is not None, self._reserve)
 
@@ -120,11 +80,12 @@ class Collator:
             for sample in samples:
                 builder.add(sample)
             return builder.result()
-        return self._call([samples], False)
+        return self.finish([samples], False)
 
-    def _call(self, samples: list[Any], batched: bool) -> Any:
+    def finish(self, samples: list[Any], batched: bool) -> Any:
+        """Calls collate_fn with the samples, or unless `batched` with the only one."""
         if self._reserve is not None:  # a worker's batch is copied when it is sent
             return self._collate_fn(samples if batched else samples[0])
         # `samples` is emptied, so that our own references to them don't count.
         samples[:] = [self._collate_fn(samples.copy() if batched else samples[0])]
-        return tree.unshared(samples)
+        return self._unsharer.unshare(samples)

@@ -4,7 +4,6 @@ Pickle alone won't do: it calls the class with `args`, which fails or garbles th
 class has a constructor of its own.
 """
 
-import contextlib
 import pickle
 import traceback
 from collections.abc import Iterator
@@ -66,10 +65,9 @@ def _reducer(kind: type) -> object:
 
 
 def _dumps(value: Any) -> bytes | None:
-    try:
+    with ignoring(Exception):
         return by_value.dumps(value)
-    except Exception:
-        return None
+    return None
 
 
 def _portable(value: Any) -> _Portable:
@@ -122,7 +120,7 @@ def _unpack(
         error = _blank(lineage, args)
         object.__setattr__(error, "args", args)
         for name, value in slots.items():
-            with contextlib.suppress(AttributeError, TypeError):
+            with ignoring(AttributeError, TypeError):
                 object.__setattr__(error, name, _loads(*value))
     vars(error).update({name: _loads(*value) for name, value in fields.items()})
     if type(error).__qualname__ != lineage[0][2]:

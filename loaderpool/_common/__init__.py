@@ -4,13 +4,24 @@ from loaderpool._native.tasks import Reply, Task
 
 from . import cpus, cpython, errors, frameworks, generators, plain, stateful, tree, wording, worker_info
 from .checks import flag, whole_number
-from .errors import WarnOnce, WorkerDiedError, WorkerTimeoutError, add_note, ignoring, log, warn
-from .frameworks import Access, Framework, Shortcut, Stacking, Substitute, TableOf, framework, load_framework
+from .errors import (
+    WarnOnce,
+    WorkerDiedError,
+    WorkerTimeoutError,
+    add_note,
+    from_signal_handler,
+    ignoring,
+    log,
+    raise_if_from_handler,
+    warn,
+)
+from .frameworks import Access, Framework, Parts, Shortcut, Stacking, Substitute, TableOf, framework, load_framework
 from .generators import rng
 from .launchers import LAUNCHERS, SRUN
 from .options import Options
 from .owned_generators import OwnedGenerators
 from .phases import Phase
+from .sample_files import file_noted, note_file
 from .seeds import SHUFFLE, KeyedSeeds, Seeder, Seeds
 from .stale import WorkersCopy
 from .stateful import Mark, Pass, Snapshot

@@ -1,18 +1,18 @@
 """`num_workers="auto"`: how many CPUs are this process's to use."""
 
-import contextlib
 import math
 import os
 import re
 from pathlib import Path
 
+from .errors import ignoring
 from .launchers import LAUNCHERS, SRUN
 
 
 def usable_cpus(root: Path = Path("/")) -> float:
     """By its affinity, and the quota of its cgroup and of those above it."""
     cpus: float = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and "cpu" not in controllers.split(","):
@@ -20,7 +20,7 @@ def usable_cpus(root: Path = Path("/")) -> float:
             files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
             for group in Path(path), *Path(path).parents:
                 folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-                with contextlib.suppress(OSError, ValueError):  # which "max" raises
+                with ignoring(OSError, ValueError):  # which "max" raises
                     quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
                     cpus = min(cpus, quota / period) if quota > 0 else cpus
     return cpus

@@ -15,11 +15,20 @@ from typing import Any
 
 # The live table, where ForkingPickler itself makes a copy for each message.
 FORKING_REDUCERS: dict[type, Any] = vars(ForkingPickler)["_extra_reducers"]
+unlisted_threads: set[int] = set()  # the native ids of those that are running
 
 
 def start_unlisted_thread(action: Callable[[], object]) -> None:
     """Neither `threading.enumerate()` nor the exit sees it, and starting it doesn't wait for it."""
-    _thread.start_new_thread(action, ())
+
+    def run() -> None:
+        unlisted_threads.add(threading.get_native_id())
+        try:
+            action()
+        finally:
+            unlisted_threads.discard(threading.get_native_id())
+
+    _thread.start_new_thread(run, ())
 
 
 def is_importing_main() -> bool:

@@ -2,20 +2,21 @@
 
 import contextlib
 import errno
-import inspect
 import logging
 import resource
 import sys
 import traceback
 import warnings
-from itertools import pairwise
 from types import FrameType
 from typing import Any
+
+from loaderpool._native.handlers import is_handler, note_handlers
 
 log = logging.getLogger("loaderpool")
 
 _NOT_THE_USERS = ("loaderpool.", "torch.utils.data.dataloader", "contextlib", "accelerate.", "torch.optim.")
 _MOST_EVIDENCE = 4096
+_MOST_WRAPPED = 16
 
 
 class WorkerDiedError(RuntimeError):
@@ -118,16 +119,29 @@ class WarnOnce:
 
 
 def from_signal_handler(error: BaseException) -> bool:
-    """Whether it has nothing to do with the code that it interrupted. A handler is passed a number and its caller."""
-    if isinstance(error, KeyboardInterrupt):
-        return True
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        given = inspect.getargvalues(frame)
-        values = [given.locals.get(name) for name in given.args]
-        values += rest if type(rest := given.locals.get(given.varargs or "")) is tuple else ()
-        if any(isinstance(number, int) and caller is frame.f_back is not None for number, caller in pairwise(values)):
+    """Whether it has nothing to do with the code that it interrupted, even if that code has wrapped it in another."""
+    note_handlers()
+    frames = _frames(error)
+    for _ in range(_MOST_WRAPPED):
+        if isinstance(error, KeyboardInterrupt) or any(is_handler(frame.f_code) for frame in frames):
             return True
+        inner = error.__cause__ or error.__context__
+        # A context that was caught elsewhere is just what the loop is handling while it goes on loading.
+        if inner is None or not (inner_frames := _frames(inner)) or inner_frames[0] not in frames:
+            return False
+        error, frames = inner, inner_frames
     return False
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    """From where it was caught to where it was raised."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def raise_if_from_handler(error: BaseException) -> None:
+    """The first line of an `except` in the training process that would put up with the error."""
+    if from_signal_handler(error):
+        raise error
 
 
 class ignoring(contextlib.suppress):

@@ -40,6 +40,13 @@ class TableOf(NamedTuple):
     name: str
 
 
+class Parts(NamedTuple):
+    """What a wrapper's `__getitems__` comes to: each dataset in turn is asked for the samples, one at a time."""
+
+    datasets: list[Any]
+    join: Callable[[Iterator[Any]], Any]  # makes a sample from one value of each
+
+
 class Shortcut(ABC):
     """A faster way to a dataset's default-collated batches. It calls none of the user's code, and draws nothing."""
 
@@ -97,6 +104,14 @@ class Framework:
         """`inner` answers the same for the datasets that it wraps."""
         return None
 
+    def parts(self, dataset: Any) -> Parts | None:
+        """If its `__getitems__` is the library's own, and leads to no other."""
+        return None
+
+    def file_of(self, dataset: Any, index: Any, error: BaseException) -> object:
+        """The path of the sample that failed with `error`, or None. It may raise."""
+        return None
+
     def shortcut(self, dataset: Any) -> Shortcut | None:
         """For a dataset that is no table."""
         return None
@@ -147,6 +162,10 @@ class Framework:
 
     def seed(self, seed: int) -> None:
         """Seeds the global generator."""
+
+    def keep_generator(self) -> Callable[[], object]:
+        """Returns a function that puts the global generator back as it is now."""
+        return tuple
 
     def global_generators(self) -> dict[str, Access]:
         return {}

@@ -1,6 +1,5 @@
 """`rng()`, and reading, setting and preserving the generators of `random`, NumPy and the framework."""
 
-import ctypes
 import random
 import threading
 from collections.abc import Callable
@@ -8,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from . import twisters
 from .frameworks import Access, framework
-
-_np_random: Any = np.random  # its stubs lack get_bit_generator
-_TWISTER_BYTES = 4 * 625  # NumPy's mt19937_state: 624 words and a position
 
 
 class _Scope(threading.local):
@@ -59,7 +56,12 @@ def _numpy_access(get: Callable[[], Any], set_: Callable[[Any], object]) -> Acce
     return Access(lambda: plain(get()), lambda state: set_(rich(state)))
 
 
-_NUMPY = _numpy_access(lambda: np.random.get_state(legacy=False), np.random.set_state)
+def _describe_numpy() -> Any:
+    return _SLOW_NUMPY.get() if (saved := twisters.get_numpy()) is None else twisters.describe_numpy(saved)
+
+
+_SLOW_NUMPY = _numpy_access(lambda: np.random.get_state(legacy=False), np.random.set_state)
+_NUMPY = Access(_describe_numpy, _SLOW_NUMPY.set)
 
 
 def global_generators() -> dict[str, Access]:
@@ -83,44 +85,20 @@ def is_global(value: Any) -> bool:
     return any(value is owner for owner in owners) or framework().is_global_generator(value)
 
 
-def _numpy_bits() -> Any:
-    """The global state without its spare normal draw. NumPy's own getter takes 35 us, word by word."""
-    bits: Any = _np_random.get_bit_generator()
-    if type(bits) is np.random.MT19937:
-        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-    return _NUMPY.get()
-
-
 def fingerprint() -> tuple[Any, ...]:
     """Differs after a draw from a global generator."""
-    return random.getstate(), _numpy_bits(), [each.get() for each in framework().global_generators().values()]
+    others = [each.get() for each in framework().global_generators().values()]
+    return twisters.get_python(), twisters.get_numpy() or _SLOW_NUMPY.get(), others
 
 
 class preserved:
     """A context that leaves the caller's global generators as they were."""
 
     def __enter__(self) -> None:
-        self._random, self._numpy, self._others = fingerprint()
-        self._spare: Any = None
-        if type(self._numpy) is bytes:
-            # Normal draws come in pairs. One that moves no bits was the spare.
-            spare = np.random.standard_normal()
-            self._spare = spare if _numpy_bits() == self._numpy else None
-            self._restore_numpy()
+        self._python, self._numpy = twisters.get_python(), twisters.get_numpy() or _SLOW_NUMPY.get()
+        self._restore_framework = framework().keep_generator()
 
     def __exit__(self, *_: object) -> None:
-        random.setstate(self._random)
-        self._restore_numpy()
-        for generator, state in zip(framework().global_generators().values(), self._others):
-            generator.set(state)
-
-    def _restore_numpy(self) -> None:
-        bits: Any = _np_random.get_bit_generator()
-        if type(self._numpy) is not bytes:
-            _NUMPY.set(self._numpy)
-        elif self._spare is not None or type(bits) is not np.random.MT19937:
-            *key, position = memoryview(self._numpy).cast("I")
-            np.random.set_state(("MT19937", key, position, self._spare is not None, self._spare or 0.0))  # type: ignore[arg-type]
-        else:
-            _np_random.set_bit_generator(bits)  # which drops a spare
-            ctypes.memmove(bits.ctypes.state_address, self._numpy, _TWISTER_BYTES)
+        twisters.set_python(self._python)
+        (twisters.set_numpy if type(self._numpy) is tuple else _SLOW_NUMPY.set)(self._numpy)
+        self._restore_framework()

@@ -4,7 +4,7 @@ import multiprocessing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -82,7 +82,8 @@ class Options:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
         """The options among `given`, checked and as plain Python values."""
-        options = cls(**{f.name: f.metadata["check"](f.name, given[f.name]) for f in _FIELDS})
+        changed = (f for f in _FIELDS if given[f.name] is not f.default)
+        options = cls(**{f.name: f.metadata["check"](f.name, given[f.name]) for f in changed})
         if options.timeout and not options.num_workers:
             raise ValueError("timeout option needs num_workers > 0: nothing can interrupt loading in the main process")
         if options.overlap_epochs and not (options.persistent_workers and options.num_workers):
@@ -94,9 +95,10 @@ class Options:
         return next(f for f in _FIELDS if f.name == name).metadata["check"](name, value)
 
     @staticmethod
-    def names(**traits: Any) -> list[str]:
+    @cache
+    def names(**traits: Any) -> tuple[str, ...]:
         """The options that were declared with these traits."""
-        return [f.name for f in _FIELDS if traits.items() <= f.metadata.items()]
+        return tuple(f.name for f in _FIELDS if traits.items() <= f.metadata.items())
 
     def in_use(self, **traits: Any) -> list[str]:
         """Those of `names` that differ from their defaults."""

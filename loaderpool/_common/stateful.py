@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from . import plain
-from .errors import from_signal_handler
+from .errors import raise_if_from_handler
 from .generators import preserved
 
 _SHARE_OF_TIME = 0.015  # for snapshots that nobody has asked for
@@ -48,20 +48,32 @@ class Snapshot:
 
     def __init__(self, data: bytes | str | None, problem: str = "") -> None:
         self._data = data
+        self._draws: dict[str, Any] = {}
         self.problem = problem  # why there is no text
+
+    @property
+    def size(self) -> int:
+        return len(self._data or "")
+
+    def with_draws(self, draws: Any) -> "Snapshot":
+        """With the generators' states for the batches after it, which a Pass gives back as `draws`."""
+        twin = Snapshot(self._data, self.problem)
+        twin._draws = {"draws": draws}
+        return twin
 
     @cached_property
     def text(self) -> str | None:
         try:
-            return plain.dumps(pickle.loads(self._data)) if isinstance(self._data, bytes) else self._data
+            return plain.dumps(self.states()) if isinstance(self._data, bytes) or self._draws else self._data
         except Exception as error:
+            raise_if_from_handler(error)
             self.problem = str(error)
             return None
 
     def states(self) -> dict[str, Any]:
         if isinstance(self._data, bytes):
-            return dict(pickle.loads(self._data))
-        return {} if self._data is None else dict(plain.loads(self._data))
+            return dict(pickle.loads(self._data)) | self._draws
+        return {} if self._data is None else dict(plain.loads(self._data)) | self._draws
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Snapshot) and self._data == other._data
@@ -93,6 +105,7 @@ class Pass:
     def __init__(self, iterable: Any, snapshot: Snapshot | None = None) -> None:
         self._iterable = iterable
         self._saved = {} if snapshot is None else snapshot.states()
+        self.draws = self._saved.get("draws")
         self._items: Iterator[Any] | None = None
         self._holders = {"iterable": iterable} if has_state(iterable) else {}
         self._started, self._spent, self._cost = perf_counter(), 0.0, 0.0
@@ -163,11 +176,11 @@ class Pass:
             states = {name: holder.state_dict() for name, holder in holders.items()} | more
             try:
                 return Snapshot(pickle.dumps(states))
-            except (pickle.PicklingError, TypeError, AttributeError):  # such as a defaultdict of a lambda
+            except (pickle.PicklingError, TypeError, AttributeError) as error:  # such as a defaultdict of a lambda
+                raise_if_from_handler(error)
                 return Snapshot(plain.dumps(states))
         except Exception as error:
-            if from_signal_handler(error):
-                raise
+            raise_if_from_handler(error)
             self._holders = {}
             return Snapshot(None, str(error) or type(error).__name__)
         finally:

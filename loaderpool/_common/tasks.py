@@ -66,7 +66,8 @@ class Notes:
     suspicions: list[tuple[str, Any, Any]] = field(default_factory=list)  # for `WarnOnce.if_repeated`
     shortcut: str | None = None  # the name of the one that is in use
     other_threads: float = 0.0  # CPU seconds, since the last such note, of threads that libraries have started
-    mark: Mark | None = None  # of its stream, if more has changed than the count of batches
+    mark: Mark | None = None  # of its stream, without the failures, if more has changed than the count of batches
+    failures: list[tuple[int, int, int]] = field(default_factory=list)  # those of the mark that are new or changed
     live: Pass | None = None  # the stream itself, if it is in this process
 
 

@@ -1,6 +1,5 @@
 """Walking the containers of a sample or a batch."""
 
-import contextlib
 import copy
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
@@ -11,8 +10,8 @@ import numpy as np
 
 from loaderpool._native.leaves import Deferred, is_leaf
 from loaderpool._native.stack import MAX_DEPTH
-from loaderpool._native.unshare import unshare
 
+from .errors import ignoring, raise_if_from_handler
 from .frameworks import framework
 
 SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
@@ -53,7 +52,8 @@ def rebuild(model: Any, contents: Any) -> Any:
         for key, part in children(contents):
             clone[key] = part
         return clone
-    except TypeError:
+    except TypeError as error:
+        raise_if_from_handler(error)
         return contents
 
 
@@ -91,12 +91,6 @@ def snapshot(value: Any, subclasses: bool = False, spare: tuple[Any, ...] = ()) 
     return transform(value, partial(_copy_buffer, subclasses=subclasses, spare=spare), _PLAIN_CONTAINERS)
 
 
-def unshared(box: list[Any]) -> Any:
-    """Like `snapshot` of the one value in `box`, but without copying what nothing else refers to."""
-    library = framework()
-    return unshare(box, library.is_private, library.private_copy, snapshot)
-
-
 def _copy_buffer(part: Any, subclasses: bool = False, spare: tuple[Any, ...] = ()) -> Any:
     if isinstance(part, Deferred):
         return part.make()
@@ -117,7 +111,7 @@ def duplicate(value: Any) -> Any:
     def copy_part(part: Any) -> Any:
         copied = _copy_buffer(part)
         if copied is NotImplemented and type(part) not in (dict, list, tuple):
-            with contextlib.suppress(TypeError, RecursionError):
+            with ignoring(TypeError, RecursionError):
                 return copy.deepcopy(part)
         return copied
 

@@ -1,6 +1,5 @@
 """A bounded look through the objects that a dataset is made of. It runs none of their code."""
 
-import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -31,7 +30,7 @@ def attributes(value: Any) -> dict[str, Any]:
 def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """Those that it closes over, and the globals that it names."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # not assigned yet
+        with ignoring(ValueError):  # not assigned yet
             yield name, cell.cell_contents
     yield from (
         (name, function.__globals__[name]) for name in function.__code__.co_names if name in function.__globals__

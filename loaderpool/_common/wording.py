@@ -1,14 +1,25 @@
 """How messages name a value, a field, a sample, and what a worker is doing."""
 
-import contextlib
 import operator
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+from .errors import ignoring
 from .phases import Phase
 
-_short = reprlib.Repr()
+
+class _Short(reprlib.Repr):
+    def repr_instance(self, value: Any, level: int) -> str:
+        """reprlib's own would swallow a signal handler's exception."""
+        text = f"<a {type(value).__name__}>"
+        with ignoring(Exception):
+            text = repr(value)
+        half = (self.maxother - 3) // 2
+        return text if len(text) <= self.maxother else f"{text[:half]}...{text[-half:]}"
+
+
+_short = _Short()
 _short.maxlist, _short.maxstring, _short.maxother = 12, 300, 100
 
 
@@ -18,8 +29,9 @@ def show(value: Any) -> str:
 
 def clean_index(key: Any) -> Any:
     """A NumPy or torch integer as a plain one; any other key as it is."""
-    with contextlib.suppress(TypeError):
-        return operator.index(key)
+    if type(key) is not int and hasattr(key, "__index__"):
+        with ignoring(Exception):
+            return operator.index(key)
     return key
 
 
@@ -46,3 +58,8 @@ def batch_of(indices: Sequence[Any] | None) -> str:
     if indices is None:
         return "a batch of its stream"
     return f"the batch of samples {show([clean_index(key) for key in indices[:13]])}"
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

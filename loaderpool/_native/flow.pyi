@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from loaderpool._native.scheduler import Scheduler
@@ -11,8 +12,10 @@ class Totals:
     busy_ns: list[int]
     fetch_ns: int
     load_ns: int
+    started: float  # by `perf_counter`, which is CLOCK_MONOTONIC
     waited: float
     first_wait: float  # the part of it before the first batch
+    sampling: float  # seconds spent getting tasks from the order
 
 class Flow:
     """A subclass has `refusal`, `_finish`, `_read_notes` and the methods that start with `_on_`."""
@@ -37,14 +40,18 @@ class Flow:
     _looked: float
     _prefetches: bool
     _looks_ahead: bool  # `_on_all_sent` is wanted
-    def next(self) -> Any: ...
+    def next(self) -> Any:
+        """The due batch, or END. It stays due until the Stepper has handed it to the loop."""
     def _fill(self) -> None:
         """Sends as many tasks as the scheduler has room for."""
 
 class Stepper:
-    """A subclass has `_check_usable`, `_first`, `_unmask` and `_on_end`."""
+    """A subclass has `_check_usable`, `_first`, `_unmask`, `_on_end`, and with `_is_watched` `_prepare_watched`."""
 
     _pipeline: Any
     _lock: Any
     _unread: bool  # the next batch is the epoch's first
+    _is_watched: Callable[[], bool] | None  # says whether `_prepare_watched` takes the place of `_prepare`
     def __next__(self) -> Any: ...
+    def _prepare(self) -> Any:
+        """All of `__next__` but counting the batch as delivered."""

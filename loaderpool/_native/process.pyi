@@ -25,6 +25,9 @@ def interrupt_is_held() -> bool:
 def uninterrupted(action: Callable[[], _T]) -> _T:
     """Runs `action`. A Ctrl-C that comes meanwhile is raised afterwards."""
 
+def with_signals_held(action: Callable[[], _T]) -> _T:
+    """Runs `action`. No Python signal handler runs meanwhile: each runs afterwards."""
+
 class Finalizer:
     """Runs `action`, uninterrupted, when it dies. The action must not refer to its owner.
 

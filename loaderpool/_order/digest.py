@@ -1,6 +1,5 @@
 """A digest of a sampler's indices, which is the same in any process and for any version of NumPy."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -10,7 +9,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from loaderpool._common import ignoring, raise_if_from_handler
 from loaderpool._native.indices import Indices
+
+_LONG, _SPREAD = 16, 8  # of a key with more indices than the first, about so many as the second count
+_ABRIDGED = 1 << 32  # is set in the second number once there has been such a key
 
 
 def _plain(key: Any) -> Any:
@@ -28,18 +31,36 @@ _ENCODER = json.JSONEncoder(skipkeys=True, default=_plain)
 
 def extend(digest: tuple[int, int], indices: Sequence[Any] | Indices) -> tuple[int, int]:
     """The first number covers integers, and the count of other keys. The second covers a batch's first and last."""
-    of_keys = digest[1]
     try:
-        words = array("q", indices.data if isinstance(indices, Indices) else indices)
-    except (TypeError, OverflowError):
-        words = array("q", [len(indices)])
-        with contextlib.suppress(ValueError, RecursionError, LookupError):
-            of_keys = zlib.crc32(_ENCODER.encode([indices[0], indices[-1]]).encode(), of_keys)
+        return _crc(indices.data if isinstance(indices, Indices) else indices, digest[0]), digest[1]
+    except (TypeError, OverflowError) as error:
+        raise_if_from_handler(error)
+    of_keys = digest[1]
+    with ignoring(ValueError, RecursionError, LookupError):
+        of_keys = zlib.crc32(_ENCODER.encode([indices[0], indices[-1]]).encode(), of_keys) | of_keys & _ABRIDGED
+    return _crc([len(indices)], digest[0]), of_keys
+
+
+def extend_by_key(digest: tuple[int, int], key: Any) -> tuple[int, int]:
+    """For a batch of one key, which often holds many indices: the dataset then gathers them itself."""
+    if (type(key) in (list, tuple) or (hasattr(key, "tolist") and getattr(key, "ndim", 0) == 1)) and len(key) > _LONG:
+        some = key[:: len(key) // _SPREAD]
+        try:
+            of_keys = _crc(some.tolist() if hasattr(some, "tolist") else some, digest[1] + len(key))
+        except (TypeError, OverflowError) as error:
+            raise_if_from_handler(error)
+        else:
+            return _crc([1], digest[0]), of_keys | _ABRIDGED
+    return extend(digest, [key])
+
+
+def _crc(numbers: Any, start: int) -> int:
+    words = array("q", numbers)
     if sys.byteorder == "big":
         words.byteswap()
-    return zlib.crc32(words, digest[0]), of_keys
+    return zlib.crc32(words, start)
 
 
 def matches(digest: tuple[int, int], saved: tuple[int, int]) -> bool:
-    """A state of version 1 has no second number."""
-    return saved in (digest, (digest[0], 0))
+    """A state of version 1 has no second number, and one from release 0.2.0 has another for long keys."""
+    return digest[0] == saved[0] and (saved[1] in (digest[1], 0) or saved[1] < _ABRIDGED <= digest[1])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from loaderpool._common import Mark, Notes, Task, errors
+from loaderpool._common import Mark, Notes, Task, raise_if_from_handler
 from loaderpool._native.ledger import Ledger
 
 from .checkpoint import Position
@@ -33,8 +33,7 @@ class NumberedOrder(Ledger, EpochOrder):
         """Whether it is known, without drawing, that no batch follows."""
 
     def _stop_at(self, error: Exception) -> None:
-        if errors.from_signal_handler(error):
-            raise error
+        raise_if_from_handler(error)
         self.error, self.exhausted = error, True
 
     @property

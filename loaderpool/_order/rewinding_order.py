@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loaderpool._common import Mark, Notes, Pass, Snapshot, Task, errors, stateful
+from loaderpool._common import Mark, Pass, Snapshot, errors, stateful
 
 from .checkpoint import Position
 from .numbered import Drawn
@@ -49,7 +49,9 @@ class RewindingOrder(SamplerOrder):
     def _read_and_remember(self) -> Drawn | None:
         if self._ended:
             return None
-        samplers = self._source.samplers
+        samplers, undelivered = self._source.samplers, next(iter(self._waiting), self._head.batches)
+        while (oldest := next(iter(self._own_before), undelivered)) < undelivered:
+            del self._own_before[oldest]
         self._own_before[self._head.batches], epoch = self._own_states(), samplers.epoch
         try:
             drawn = self._read()
@@ -67,10 +69,6 @@ class RewindingOrder(SamplerOrder):
     def moved_sampler_epoch(self) -> bool:
         now = self._counted and self._source.samplers.read()
         return now is not None and self._counted is not None and now.same_as(self._counted)
-
-    def delivered(self, task: Task, notes: Notes | None) -> None:
-        super().delivered(task, notes)
-        self._own_before.pop(task.number, None)
 
     def close(self, ran_out: bool) -> None:
         if not self.closed:

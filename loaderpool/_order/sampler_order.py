@@ -4,8 +4,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from loaderpool._common import Mark, Pass, framework, generators, stateful, tree, warn
-from loaderpool._native.indices import IndexReader, as_indices
+from loaderpool._native.indices import IndexReader, Indices, as_indices
 
 from . import digest
 from .checkpoint import Position
@@ -15,6 +17,7 @@ from .source import Source, length
 
 _END = object()
 _INERT: tuple[type, ...] = type(iter([])), type(iter(range(0)))  # reading them runs none of the user's code
+_BY_OFFSET = Indices, list, tuple, range, np.ndarray
 _UNREPEATABLE = (
     "The sampler didn't give the indices that it gave before the state was saved, so {}. Its order should depend only "
     "on its epoch and on draws made as it starts; otherwise give it state_dict() and load_state_dict()."
@@ -89,8 +92,13 @@ class SamplerOrder(NumberedOrder):
         indices = self._take(self._items) if self._inputs.grouper is None else self._group(self._items, count)
         if indices is _END:
             return None
-        names = indices if self._inputs.batched else [indices]
-        mark = Mark(head.batches + 1, head.place + len(names), digest.extend(head.digest, names), *head[3:])
+        if self._inputs.batched:
+            # Samples are named by their offsets, which a pandas Series, say, would take for labels.
+            names = indices if type(indices) in _BY_OFFSET or framework().is_tensor(indices) else list(indices)
+            total = digest.extend(head.digest, indices)
+        else:
+            names, total = [indices], digest.extend_by_key(head.digest, indices)
+        mark = Mark(head.batches + 1, head.place + len(names), total, *head[3:])
         if self._pass.stateful and not self._ended:
             mark = self._with_snapshot(mark, first, bool(draws) and draws != generators.fingerprint())
         return indices, names, head.place, mark
@@ -127,7 +135,7 @@ class SamplerOrder(NumberedOrder):
         indices, batched = taken[0], self._inputs.batched
         if type(indices) is list or (batched and not (hasattr(indices, "__len__") and hasattr(indices, "__getitem__"))):
             return (batched and as_indices(indices)) or list(indices)
-        return tree.snapshot(indices)
+        return indices.copy(order="K") if type(indices) is np.ndarray else tree.snapshot(indices)
 
     def _with_snapshot(self, mark: Mark, first: bool, drew: bool) -> Mark:
         """A batch that drew from a global generator can be read again only in keyed mode, and only from the start."""

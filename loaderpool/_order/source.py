@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from loaderpool._common import Mark, Notes, Options, Reply, Role, Task, framework
+from loaderpool._common import Mark, Notes, Options, Reply, Role, Task, framework, raise_if_from_handler
 
 from .checkpoint import Checkpoint, Position
 from .rng_log import RngLog
@@ -18,7 +18,8 @@ LogMaker = Callable[[int, dict[str, str]], RngLog]  # from an epoch and its reco
 def length(value: Any) -> int | None:
     try:
         return len(value)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError) as error:
+        raise_if_from_handler(error)
         return None
 
 
@@ -65,7 +66,8 @@ class EpochOrder(ABC):
         """None if there is no task just now."""
 
     @abstractmethod
-    def delivered(self, task: Task, notes: Notes | None) -> None: ...
+    def delivered(self, task: Task, notes: Notes | None) -> None:
+        """Must change the position in its last statement, with no call after it: see `hand_over` in flow.pyx."""
 
     @abstractmethod
     def position(self) -> Position: ...

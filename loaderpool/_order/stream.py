@@ -73,6 +73,7 @@ class _StreamOrder(EpochOrder):
     def __init__(self, source: StreamSource, marks: list[Mark], to_load: list[bool], turn: int = 0) -> None:
         self._source, self._marks, self._to_load, self.turn = source, marks, to_load, turn
         self._start = [mark if load else Mark() for mark, load in zip(marks, to_load)]
+        self._failures = [{failure[0]: failure for failure in mark.failures} for mark in marks]
         self._live: Pass | None = None
         self._started = False
         self._next = 0
@@ -93,22 +94,26 @@ class _StreamOrder(EpochOrder):
         return task
 
     def delivered(self, task: Task, notes: Notes | None) -> None:
-        self._advance(task.worker, notes, 1)
-        self.turn = (task.worker + 1) % len(self._marks)
+        self._advance(task.worker, notes, 1, (task.worker + 1) % len(self._marks))
 
     def ended(self, task: Task, notes: Notes | None) -> None:
-        self._advance(task.worker, notes, 0)
+        self._advance(task.worker, notes, 0, self.turn)
 
-    def _advance(self, worker: int, notes: Notes | None, batches: int) -> None:
-        mark = self._marks[worker]
-        self._marks[worker] = Mark(mark.batches + batches, *((notes and notes.mark) or mark)[1:])
+    def _advance(self, worker: int, notes: Notes | None, batches: int, turn: int) -> None:
+        old, marks, exhausted = self._marks[worker], self._marks, self.exhausted
+        mark = Mark(old.batches + batches, *((notes and notes.mark) or old)[1:])
         if notes is not None:
             self._live = notes.live
-            self.exhausted = all(mark.ended for mark in self._marks)
+            self._failures[worker].update((failure[0], failure) for failure in notes.failures)
+            exhausted = mark.ended and all(other.ended for other in marks[:worker] + marks[worker + 1 :])
+        marks[worker], self.exhausted, self.turn = mark, exhausted, turn
 
     def position(self) -> Position:
-        marks = tuple(up_to_date(mark, self._live) for mark in self._marks)
-        return Position(self.exhausted, streams=marks, turn=self.turn)
+        marks = []
+        for mark, failures in zip(self._marks, self._failures):
+            passed = () if mark.ended else tuple(each for each in failures.values() if each[0] <= mark.batches)
+            marks.append(up_to_date(mark._replace(failures=passed), self._live))
+        return Position(self.exhausted, streams=tuple(marks), turn=self.turn)
 
     def left_over(self, workers: int) -> tuple[list[Mark], list[bool]]:
         """Where the same copies of the stream stand for their next pass, and which still have to be put there."""

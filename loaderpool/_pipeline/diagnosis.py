@@ -26,11 +26,11 @@ def _shown(stack: str) -> str:
 
 def _stuck(status: WorkerStatus) -> str:
     stuck = f"Worker {status.worker} ({status.process}) is stuck {status.activity}."
-    if not status.forked_beside:
+    if not (threads := status.forked_beside and status.forked_beside.names()):
         return stuck
     return (
-        f"{stuck}\nIt was forked while other threads were running ({', '.join(status.forked_beside[:3])}), and a lock "
-        'that one of them held would stay locked in it. Try multiprocessing_context="forkserver".'
+        f"{stuck}\nIt was forked while other threads were running ({', '.join(threads[:3])}). A fork doesn't copy "
+        'them, so it may be waiting for one, or for a lock that one held. Try multiprocessing_context="forkserver".'
     )
 
 

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from loaderpool._common import Mark, Task, WorkerDiedError, add_note, wording
 from loaderpool._order import OpenEpoch, Source
 
+_MOST_RUNS = 1000
+_OWN = -1
+
 
 @dataclass(frozen=True)
 class BatchInfo:
@@ -35,6 +38,13 @@ class EpochRecord(NamedTuple):
     dataset_epoch: int | None
 
 
+class _Run(NamedTuple):
+    """Epochs in a row that have one record. Its `dataset_epoch` is _OWN where that was each epoch's own number."""
+
+    epochs: range
+    record: EpochRecord
+
+
 class Seen(NamedTuple):
     epoch: int
     task: Task
@@ -43,15 +53,39 @@ class Seen(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self.epochs: dict[int, EpochRecord] = {}
+        self._runs: list[_Run] = []
+        self._forgotten = range(0)
+        self.dataset_epoch: int | None = None  # in the latest epoch
         self.latest: list[Any] = [None, None]  # the OpenEpoch and the Task, which flow.pyx writes for each batch
         self._failed: Seen | None = None
 
     def begin(self, epoch: OpenEpoch) -> None:
+        if not (epoch.seeds.repeatable and epoch.source.has_indices):  # nothing can be replayed
+            return
+        number, self.dataset_epoch = epoch.upcoming.epoch, epoch.dataset_epoch
         start = epoch.upcoming.resumed.position.mark if epoch.upcoming.resumed else Mark()
-        self.epochs[epoch.upcoming.epoch] = EpochRecord(
-            settings_of(epoch.source, epoch.randomness.seed, epoch.size), Mark(*start[:2]), epoch.dataset_epoch
-        )
+        settings = settings_of(epoch.source, epoch.randomness.seed, epoch.size)
+        record = EpochRecord(settings, Mark(*start[:2]), _OWN if epoch.dataset_epoch == number else epoch.dataset_epoch)
+        last = self._runs[-1] if self._runs else None
+        if last is not None and last.record == record and last.epochs.start <= number <= last.epochs.stop:
+            self._runs[-1] = _Run(range(last.epochs.start, max(last.epochs.stop, number + 1)), record)
+        else:
+            self._runs.append(_Run(range(number, number + 1), record))
+        if len(self._runs) > _MOST_RUNS:
+            oldest = self._runs.pop(0).epochs
+            before = self._forgotten or oldest
+            self._forgotten = range(min(before.start, oldest.start), max(before.stop, oldest.stop))
+
+    def record_of(self, epoch: int) -> EpochRecord | None:
+        """None for an epoch that this loader hasn't run."""
+        for run in reversed(self._runs):
+            if epoch in run.epochs:
+                return run.record._replace(dataset_epoch=epoch) if run.record.dataset_epoch == _OWN else run.record
+        if epoch in self._forgotten:
+            raise ValueError(
+                f"The loader no longer knows how epoch {epoch} was set up. Replay on a new one that is set up that way."
+            )
+        return None
 
     def note_failure(self, epoch: OpenEpoch, task: Task, error: BaseException) -> None:
         if epoch.seeds.repeatable and epoch.source.has_indices:

@@ -2,10 +2,12 @@
 
 import threading
 from dataclasses import replace
+from time import perf_counter
 from typing import Any, NoReturn
 
 from loaderpool._common import Seeds, errors
 from loaderpool._native.flow import END, Stepper
+from loaderpool._native.handlers import note_handlers
 from loaderpool._native.process import Finalizer
 from loaderpool._order import OpenEpoch
 
@@ -32,6 +34,7 @@ class Iterator(Stepper):
 
     def _restart(self, plan: Plan) -> None:
         """Moves on to the next epoch, with the same workers if they can serve it."""
+        note_handlers()
         if self._pipeline is not None and self._pipeline.is_foreign:
             self._lock = threading.RLock()  # another thread may have held it at the fork
         with self._lock:
@@ -58,9 +61,9 @@ class Iterator(Stepper):
             if pipeline is not None:
                 pipeline.drop()
             self._pipeline, self._seeds = None, None
-        self._epoch, options = None, plan.source.options
+        self._epoch = None
         self._plan, self._stages, self._begun, self._unread = plan, None, False, True
-        self._counters = self._kept.counters = Counters(options.num_workers, options.threads_per_worker)
+        self._counters = self._kept.counters = Counters(plan.source)
 
     def _start_workers(self) -> Pipeline:
         try:
@@ -88,7 +91,9 @@ class Iterator(Stepper):
             self._pipeline.end_epoch()
             self._epoch.order.close(ran_out=False)
         self._epoch, self._begun = None, False
+        started = perf_counter()
         with self._kept.tracker.opening(self._plan.source, self._plan.randomness, self._seeds) as epoch:
+            self._counters.sampling += perf_counter() - started
             self._start_workers()
             if begin:
                 self._begin(epoch)

@@ -4,7 +4,7 @@ import threading
 from functools import partial
 from typing import Any
 
-from loaderpool._common import Outcome, Reply, Task, WarnOnce, WorkerSpec, discard, errors, wording
+from loaderpool._common import Outcome, Reply, Task, WarnOnce, WorkerSpec, discard, errors
 from loaderpool._native.flow import END, Flow
 from loaderpool._native.memory import pid
 from loaderpool._native.scheduler import Scheduler
@@ -115,18 +115,18 @@ class Pipeline(Flow):
             self._supervisor.reset_clock()
         stage = self._stages and self._stages.busy_with
         hint = f"The thread that {stage.work} is busy, and may be what is stuck." if stage else ""
-        self.mid_step = False  # on a cluster a look is a wait too, and Ctrl-C in a wait leaves the iterator usable
+        self.mid_step = False  # a look and a stack are waits too, and Ctrl-C in a wait leaves the iterator usable
         status = self._supervisor.look(self._scheduler.awaited())
+        stack = self._supervisor.stack_if_overdue(min(seconds, 2 * _SLICE), status)
         self.mid_step = True
-        return min(_SLICE, self._supervisor.on_wait(min(seconds, 2 * _SLICE), status, hint))
+        return min(_SLICE, self._supervisor.on_wait(status, stack, hint))
 
     def _on_failed(self, task: Task, error: BaseException) -> None:
         if self._epoch is not None:
             self._history.note_failure(self._epoch, task, error)
 
     def _on_unreadable(self, reply: Reply, error: Exception) -> Any:
-        if errors.from_signal_handler(error):
-            raise error
+        errors.raise_if_from_handler(error)
         reply.fail(error)
         return error
 
@@ -140,9 +140,7 @@ class Pipeline(Flow):
 
     def _read_notes(self, task: Task, reply: Reply) -> None:
         if (notes := reply.notes) is not None:
-            names = task.names
-            slow = [(i if names is None else wording.clean_index(names[i]), seconds) for seconds, i in notes.slow]
-            self._counters.note(slow, notes)
+            self._counters.note(notes, task.names)
             for message in notes.warnings:
                 self._warn_once(message)
             for suspicion in notes.suspicions:

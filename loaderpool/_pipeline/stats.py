@@ -1,14 +1,19 @@
 """What `stats()` returns, and the counters behind it."""
 
-import heapq
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
-from loaderpool._common import Notes, cpus, show
+from loaderpool._common import Notes, cpus, ignoring, show, wording
 from loaderpool._native.flow import Totals
+from loaderpool._order import Source
 
 from .transfer import Transfer
+
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +48,7 @@ class Stats:
     _split: tuple[float, ...] = ()  # of the workers' time: fetching, collating, handing over
     _copy_wait: float | None = None
     _hint: str = ""  # advice that goes before any other
+    _used_up: frozenset[str] = frozenset()  # options that no advice may name
 
     def __repr__(self) -> str:
         rare = {"restarts": self.restarts, "skipped": self.skipped, "shortcut": self.shortcut}
@@ -87,43 +93,59 @@ class Stats:
         if not self.worker_busy:
             return "Loading holds up the loop: set num_workers."
         if sum(self.worker_busy) / len(self.worker_busy) >= 0.7:
-            return "Loading is the bottleneck: add workers if CPUs are free, or threads_per_worker if samples wait."
-        if self.slowest and self.slowest[0][1] > 10 * self.elapsed_seconds / self.batches:
-            return "Slow samples hold up the loop: look at the slowest, raise prefetch_factor, or set seed."
-        return "The loop waits while workers have time to spare: use persistent_workers or larger batches."
+            cause, remedy = "Loading is the bottleneck", "add workers if CPUs are free"
+            options = {"threads_per_worker": "set threads_per_worker if samples wait"}
+        elif self.slowest and self.slowest[0][1] > 10 * self.elapsed_seconds / self.batches:
+            cause, remedy = "Slow samples hold up the loop", "look at the slowest"
+            options = {"prefetch_factor": "raise prefetch_factor", "seed": "set seed"}
+        else:
+            cause, remedy = "The loop waits while workers have time to spare", "use larger batches"
+            options = {"persistent_workers": "set persistent_workers"}
+        remedies = [remedy, *(text for option, text in options.items() if option not in self._used_up)]
+        return f"{cause}: {', or '.join(remedies)}."
 
 
 class Counters(Totals):
     """The running counters of one iterator."""
 
-    def __init__(self, workers: int = 0, threads_each: int = 1) -> None:
+    def __init__(self, source: Source | None = None) -> None:
         self.started = perf_counter()
         self.ended: float | None = None
         self.restarts = 0
-        self.busy_ns = [0] * workers
+        self.busy_ns = [0] * (source.options.num_workers if source else 0)
         self.skipped: list[Any] = []
         self.could_overlap = False
         self.transfer: Transfer | None = None
-        self._own_threads = threads_each > 1
+        self._used_up = _used_up(source) if source and self.busy_ns else frozenset[str]()
+        self._own_threads = source is not None and source.options.threads_per_worker > 1
+        self._samplers = [type(each).__name__ for each in source.samplers.foreign] if source else []
         self._slowest: list[tuple[Any, float]] = []
         self._shortcut: str | None = None
         self._other_threads = 0.0
 
-    def note(self, slow: list[tuple[Any, float]], notes: Notes) -> None:
-        if slow:
-            self._slowest = heapq.nlargest(Notes.SLOWEST_KEPT, self._slowest + slow, key=lambda pair: pair[1])
+    def note(self, notes: Notes, names: Sequence[Any] | None) -> None:
+        """`names` are those of the batch's samples, or None for a stream."""
+        if notes.slow:
+            with ignoring(Exception):  # the user's code may have changed the names, and a figure is worth no batch
+                slow = [(i if names is None else names[i], seconds) for seconds, i in notes.slow]
+                self._slowest = sorted(self._slowest + slow, key=itemgetter(1), reverse=True)[: Notes.SLOWEST_KEPT]
         self._shortcut = notes.shortcut or self._shortcut
         self._other_threads += notes.other_threads
 
     def _hint(self, elapsed: float, busy: float) -> str:
+        if self._samplers and self.sampling > max(0.1 * elapsed, 0.5 * self.waited):
+            return (
+                f"The sampler ({' over '.join(self._samplers)}) takes {self.sampling / elapsed:.0%} of the time, on "
+                "the loop's own thread: make it cheaper, or compute its indices beforehand."
+            )
         pools_compete = not self._own_threads and self._other_threads > 0.2 * busy > 0.02
         if pools_compete and self.waited > 0.1 * elapsed and 2 * len(self.busy_ns) >= cpus.usable_cpus():
-            return (
-                "Thread pools inside the workers compete for the CPUs: set OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 "
-                "and TOKENIZERS_PARALLELISM=false, and call cv2.setNumThreads(0)."
-            )
+            unset = [f"{name}={value}" for name, value in _ONE_THREAD.items() if os.environ.get(name) != value]
+            settings = ", ".join([*unset, "cv2.setNumThreads(0)"])
+            return f"Thread pools inside the workers compete for the CPUs: give each one thread, as with {settings}."
         if self.could_overlap and self.batches > 1 and self.first_wait > max(0.03 * elapsed, 0.5 * self.waited):
-            return "The loop waits mostly at the epoch's start: set persistent_workers and overlap_epochs."
+            options = [name for name in ("persistent_workers", "overlap_epochs") if name not in self._used_up]
+            return f"The loop waits mostly at the epoch's start: set {' and '.join(options)}."
         return ""
 
     def stop(self) -> None:
@@ -139,7 +161,7 @@ class Counters(Totals):
             elapsed_seconds=elapsed,
             wait_seconds=min(max(waited, 0.0), elapsed),
             worker_busy=tuple(min(1.0, ns / 1e9 / elapsed) if ns else 0.0 for ns in self.busy_ns),
-            slowest=tuple(self._slowest),
+            slowest=tuple((wording.clean_index(key), seconds) for key, seconds in self._slowest),
             restarts=self.restarts,
             skipped=tuple(self.skipped),
             shared_bytes=shared_bytes,
@@ -147,4 +169,17 @@ class Counters(Totals):
             _split=tuple(ns / busy for ns in split) if busy else (),
             _copy_wait=None if self.transfer is None else self.transfer.seconds_waited,
             _hint=self._hint(elapsed, busy / 1e9),
+            _used_up=self._used_up,
         )
+
+
+def _used_up(source: Source) -> frozenset[str]:
+    """The options that are set, or that would do nothing for this loader's speed."""
+    options = source.options
+    used = {
+        "persistent_workers": options.persistent_workers,
+        "prefetch_factor": options.prefetch > 2,
+        "seed": options.seed is not None or not source.any_worker,
+        "threads_per_worker": options.threads_per_worker > 1 or not source.any_worker,
+    }
+    return frozenset(name for name, is_used in used.items() if is_used)

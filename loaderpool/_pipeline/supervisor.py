@@ -2,7 +2,19 @@
 
 from collections.abc import Callable, Container
 
-from loaderpool._common import EpochStart, Reply, Task, WorkerSpec, add_note, discard, log, show, wording
+from loaderpool._common import (
+    EpochStart,
+    Reply,
+    Task,
+    WorkerSpec,
+    add_note,
+    discard,
+    file_noted,
+    log,
+    note_file,
+    show,
+    wording,
+)
 from loaderpool._pools import Pool, WorkerStatus
 
 from . import diagnosis
@@ -45,6 +57,7 @@ class Supervisor:
 
     def _kill(self, status: WorkerStatus, error: Exception, restart: bool) -> None:
         """Raises `error` unless the worker can be replaced."""
+        note_file(error, self._specs[0].dataset, status.index)
         dead = self._pool.kill(status.worker, _KILL_WAIT if restart else 0)
         if not (dead and restart):
             if status.task is not None:
@@ -84,19 +97,27 @@ class Supervisor:
         """If no batch is awaited, then the helper's items are."""
         return self._pool.inspect(len(self._specs) - 1 if awaited is None else awaited)
 
-    def on_wait(self, seconds: float, status: WorkerStatus, hint: str) -> float:
-        """Counts time in which the awaited worker has got nowhere. Returns how long the loop may still wait."""
-        worker, timeout = status.worker, self._options.timeout
-        if self._watching not in (None, (worker, status.steps)):
+    @property
+    def _limit(self) -> float:
+        return self._options.timeout or (float("inf") if self._stall_logged else STALL_SECONDS)
+
+    def stack_if_overdue(self, seconds: float, status: WorkerStatus) -> str | None:
+        """Counts time in which the awaited worker has got nowhere."""
+        if self._watching not in (None, (status.worker, status.steps)):
             self._stuck_for = 0.0
-        self._watching = worker, status.steps
+        self._watching = status.worker, status.steps
         self._stuck_for += seconds
-        limit = timeout or (float("inf") if self._stall_logged else STALL_SECONDS)
+        if self._stuck_for < self._limit or status.worker in self._timed_out:
+            return None
+        return self._pool.stack(status.worker, insist=bool(self._options.timeout))
+
+    def on_wait(self, status: WorkerStatus, stack: str | None, hint: str) -> float:
+        """Takes what `stack_if_overdue` gave. Returns how long the loop may still wait."""
+        worker, timeout, limit = status.worker, self._options.timeout, self._limit
         if worker in self._timed_out and self._stuck_for >= limit + _DEATH_WAIT:
             raise self._timed_out[worker][0]  # its death would have come through the stages' thread
-        if self._stuck_for < limit or worker in self._timed_out:
+        if stack is None:
             return max(limit - self._stuck_for, 0.001)
-        stack = self._pool.stack(worker, insist=bool(timeout))
         if not timeout:
             self._stall_logged = True
             log.warning("%s", f"{diagnosis.stall(status, self._stuck_for, stack)}\n{hint}".rstrip())
@@ -123,7 +144,8 @@ class Supervisor:
         assert task.names is not None
         for offset, error in skipped:
             self._counters.skipped.append(index := wording.clean_index(task.names[offset]))
-            log.warning("Skipped sample %s: %s: %s", show(index), type(error).__name__, str(error).partition("\n")[0])
+            file = f" ({path})" if (path := file_noted(error)) else ""
+            log.warning("Skipped sample %s%s: %s", show(index), file, wording.summary(error))
 
 
 def _blame(task: Task, offset: int | None, error: Exception) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from loaderpool._common import EpochStart, Outcome, Reply, WorkerSpec, errors, frameworks, generators
+from loaderpool._common import EpochStart, Outcome, Reply, WorkerSpec, frameworks, generators, raise_if_from_handler
 from loaderpool._native.board import Board
 from loaderpool._native.inline import Runner
 from loaderpool._native.mailbox import Mailbox
@@ -40,8 +40,8 @@ class InlinePool(Runner, Pool):
             self._run(fetcher, fetcher.begin, (start,))
 
     def _on_error(self, fetcher: Fetcher, reply: Reply, error: Exception) -> None:
-        if self.closed and errors.from_signal_handler(error):  # no reply is delivered any more
-            raise error
+        if self.closed:  # no reply is delivered any more
+            raise_if_from_handler(error)
         if isinstance(error, StreamEnded):
             reply.outcome = Outcome.ENDED
         else:

@@ -49,9 +49,11 @@ class MessagePool(Pool):
             self._send(task.worker, task, self._generation + 1)
 
     def keep_early(self) -> None:
-        self._generation += 1
-        for reply in self._held:
+        for reply in self.inbox.collect(self.inbox.wait(0)):  # which also sets aside all that was finished early
             discard(reply)
+        for reply in self._early_replies:
+            reply.busy_ns = 0  # that time lies before this epoch
+        self._generation += 1
         for worker in range(len(self._early_starts)):
             self._abandon_earlier(worker)
         early, self._early_starts, self._early_replies = self._early_replies, (), ()

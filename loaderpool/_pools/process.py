@@ -21,6 +21,8 @@ from loaderpool._native.memory import Mapping
 from loaderpool._worker import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, forking, main, read_only_files
 
 from .collecting import collect_later
+from .other_threads import OtherThreads
+from .stacks import users_part
 from .status import Exit, WorkerStatus
 
 _NAME = "loaderpool-worker"
@@ -52,7 +54,7 @@ class WorkerProcess:
         self._collecting = threading.RLock()  # an exit status can be read only once, and several threads may ask
         self._exited = False
         self._method = ""
-        self._other_threads: tuple[str, ...] = ()
+        self._other_threads: OtherThreads | None = None
         self._stack_start = board.SIZE
         ours, self._their_socket = descriptor.socket_pair()
         self.channel = Channel(ours, blocking=False)
@@ -73,9 +75,6 @@ class WorkerProcess:
         # A stream may mean to share a file's offset, to deal out its lines.
         open_files = [] if spec.role is not Role.INDEXED else read_only_files() if self._method == "fork" else None
         handover = Handover(*values, open_files, *files, spec)
-        if self._method == "fork":
-            others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-            self._other_threads = tuple(thread.name for thread in others if not thread.name.startswith("loaderpool-"))
         name = f"{_NAME}-{self.worker}"
         child = context.Process(
             target=main, args=(handover,), name=name if self._method == "fork" else BlockingName(name), daemon=True
@@ -86,12 +85,12 @@ class WorkerProcess:
                 multiprocessing.forkserver.ensure_running()
             elif self._method == "spawn":
                 multiprocessing.resource_tracker.ensure_running()
-            process.uninterrupted(lambda: self._launch(child, handover))
+            process.with_signals_held(lambda: self._launch(child, handover))
 
     def _launch(self, child: Any, handover: Handover) -> None:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        """No signal handler may run here: Python's fork hooks would swallow what it raises."""
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, OUTSIDE_SIGNALS)
         try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, OUTSIDE_SIGNALS)  # which runs handlers, and so may raise
             forking.handover = handover if self._method == "fork" else None
             child.start()
             self._adopt(child, handover)
@@ -106,11 +105,10 @@ class WorkerProcess:
     def _adopt(self, child: Any, handover: Handover) -> None:
         self._process, self.pid = child, child.pid
         cpython.disown(child)
+        self._other_threads = OtherThreads() if self._method == "fork" else None
         try:
             self.pidfd = descriptor.process_handle(self.pid)
         except OSError as error:
-            if error.errno is None:  # a signal handler's
-                raise
             # Any other error means a kernel or a sandbox without pidfds.
             self._exited = isinstance(error, ProcessLookupError)
         with contextlib.suppress(ProcessLookupError):
@@ -149,7 +147,7 @@ class WorkerProcess:
             return True
         try:
             os.kill(self.pid, 0)
-        except OSError:
+        except (ProcessLookupError, PermissionError):
             return True
         return False
 
@@ -183,11 +181,12 @@ class WorkerProcess:
         # A worker that has hung up and lives on has had its socket closed under it.
         lives_on = bool(wait_for_exit([self], time.monotonic() + _EXIT_WAIT))
         if (lives_on and not self.board.signal) or self.board.lost_socket:
-            return Exit(lost_socket=True, stack=self._read_report())
+            return Exit(lost_socket=True, stack=users_part(self._read_report()))
         code = -self.board.signal if lives_on else self.exit_code()
+        stack = users_part(self._read_report())
         if code is not None and code < 0:
-            return Exit(signal=-code, stack=self._read_report())
-        return Exit(code=code, missing_guard=code == _MISSING_GUARD, stack=self._read_report())
+            return Exit(signal=-code, stack=stack)
+        return Exit(code=code, missing_guard=code == _MISSING_GUARD, stack=stack)
 
     def _read_report(self) -> str:
         """What the worker has written after its board since the last call."""
@@ -207,8 +206,8 @@ class WorkerProcess:
         if not (stack := self._await_report()) and insist and not self.exited():
             with ignoring(OSError):
                 process.signal_thread(self.pid, self.pid, STACK_SIGNAL)
-            return self._await_report()
-        return stack
+            stack = self._await_report()
+        return users_part(stack)
 
     def _await_report(self) -> str:
         size, deadline = self._stack_start, time.monotonic() + _STACK_WAIT

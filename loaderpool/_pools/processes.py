@@ -14,7 +14,7 @@ from loaderpool._native.descriptor import Descriptor, memory_file
 from loaderpool._native.indices import Indices
 from loaderpool._native.links import LONG_TASK, EncodedReply, Link, Links
 from loaderpool._native.memory import HEADER, Slab
-from loaderpool._native.process import uninterrupted
+from loaderpool._native.process import with_signals_held
 from loaderpool._worker import frames
 
 from .messages import MessagePool
@@ -137,7 +137,7 @@ class ProcessPool(Links, MessagePool):
         dead = self._processes[spec.id]
         lost = list(dead.link.unanswered)
         self._unwatch(dead.link, [])
-        uninterrupted(dead.release)
+        with_signals_held(dead.release)
         self._slabs[spec.id].reclaim()
         self._launch(spec)
         self._send_again(spec.id, start, lost)

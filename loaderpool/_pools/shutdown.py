@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from signal import SIGKILL, SIGTERM
 
-from loaderpool._common import Phase, log
+from loaderpool._common import Phase, ignoring, log
 from loaderpool._native.memory import pid
-from loaderpool._native.process import interrupt_is_held, uninterrupted
+from loaderpool._native.process import interrupt_is_held, uninterrupted, with_signals_held
 
 from .process import WorkerProcess, wait_for_exit
 from .status import WorkerStatus
@@ -95,11 +95,9 @@ class Shutdown:
 
     def _finish_in_background(self) -> None:
         self._ask()
-        try:
+        with ignoring(RuntimeError):  # there are no more threads
             if wait_for_exit(list(self._processes), time.monotonic() + _SHORT_WAIT):
                 return threading.Thread(target=self._finish, name="loaderpool-shutdown", daemon=True).start()
-        except RuntimeError:  # there are no more threads
-            pass
         self._finish()
 
     def _finish(self) -> None:
@@ -119,7 +117,7 @@ class Shutdown:
                 self._report(process, overdue=time.monotonic() > self._deadline)
             _stop_by_signals(list(self._processes))
         finally:
-            self._release()
+            with_signals_held(self._release)
 
     def _report(self, process: WorkerProcess, overdue: bool) -> None:
         log_stopped(process.status(), overdue)

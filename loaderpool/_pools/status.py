@@ -6,6 +6,8 @@ from typing import Any
 
 from loaderpool._common import Phase, Role, Task, wording
 
+from .other_threads import OtherThreads
+
 Reading = tuple[int, tuple[int, int], int, list[int]]  # what a board's `read` gives
 
 
@@ -21,7 +23,7 @@ class WorkerStatus:
     task: Task | None = None
     offset: int | None = None  # of the sample within the task, if there is exactly one
     index: Any = None
-    forked_beside: tuple[str, ...] = ()  # the other threads that the training process had then
+    forked_beside: OtherThreads | None = None  # those that the training process had then
     node: str = ""  # of a cluster
 
     @classmethod

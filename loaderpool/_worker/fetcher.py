@@ -109,8 +109,7 @@ class Fetcher(ABC):
 
     def _note_slow(self, shift: int = 0) -> None:
         """Reports only what is among this worker's slowest so far, which is soon almost nothing."""
-        for seconds, offset in heapq.nlargest(len(self._slowest), self._cursor.slow):
+        for seconds, offset in sorted(self._cursor.slow, reverse=True)[: len(self._slowest)]:
             if heapq.heappushpop(self._slowest, seconds) < seconds:
                 self.note().slow.append((seconds, offset + shift))
         self._cursor.slow_from = self._slowest[0]
-        self._cursor.slow.clear()

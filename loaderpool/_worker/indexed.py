@@ -1,5 +1,6 @@
 """Making a batch from its indices, and leaving out the samples that fail."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import islice
@@ -8,8 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._batch import is_table_of_columns
-from loaderpool._common import EpochStart, OwnedGenerators, Task, add_note, generators, show, tree
+from loaderpool._batch import CarefulGatherer, Reuse, is_table_of_columns
+from loaderpool._common import (
+    EpochStart,
+    OwnedGenerators,
+    Parts,
+    Task,
+    add_note,
+    framework,
+    from_signal_handler,
+    generators,
+    note_file,
+    show,
+    tree,
+    wording,
+)
 from loaderpool._native.board import Cursor
 from loaderpool._native.maker import BatchMaker
 
@@ -37,11 +51,16 @@ class IndexedFetcher(BatchMaker, Fetcher):
             self.close()
         self._dataset, self._batched = self._indexable(), self._spec.batched
         self._getitems = (getattr(self._dataset, "__getitems__", None) or None) if self._spec.batched else None
-        self._get_samples = self._getitems
+        self._has_parts = False
+        if self._getitems is not None and (parts := framework().parts(self._dataset)) is not None:
+            self._getitems, self._has_parts = None, len(parts.datasets) > 1
+        self._reuses: dict[int, Reuse] = defaultdict(Reuse)  # by part
         self._may_skip = self._options.max_skips > 0
-        self._is_plain = not self._may_skip and self._getitems is None and self._options.threads_per_worker == 1
+        self._is_plain = not (
+            self._may_skip or self._getitems or self._has_parts or self._options.threads_per_worker > 1
+        )
         self._shortcut = CheckedShortcut.choose(self._dataset, self._options, self._collator, self._reserve)
-        self._samples, self._may_substitute = self._dataset, self._options.shortcuts
+        self._samples, self._may_substitute = self._dataset, self._options.shortcuts and self._getitems is None
         self.seeder = start.seeds.for_batches(self._spec.roots)
         self._loads = 0
         for message in bypass_warnings(self._dataset, self._getitems):
@@ -72,22 +91,43 @@ class IndexedFetcher(BatchMaker, Fetcher):
             add_note(
                 error, f"Indexing a {type(self._spec.dataset).__name__} gives columns. For its rows, use {_ARRAYS}."
             )
+        if self._board.phase == FETCH:
+            offset = self._cursor.offset
+            note_file(error, self._spec.dataset, self._names[offset] if offset >= 0 else None)
         return super().annotate(error)
 
     def _load_with_care(self, task: Task, indices: Any, listed: list[Any]) -> Any:
-        omit: Collection[int] = task.omit or ()
+        omit = {*(task.omit or ())}
         if task.one_by_one:
-            return self._attempt(indices, listed, {*omit, *self._find_failing(listed, omit)})
-        if self._may_substitute and not omit:
+            omit |= self._find_failing(listed, omit)
+        elif self._may_substitute and not omit:
             self._try_substitute(listed)
         try:
             return self._attempt(indices, listed, omit)
         except Exception as error:
             # With skipping on, no single sample raised this. See whether any fails alone.
-            omit = {*omit, *(self.notes.skipped if self.notes else ())}
-            if not self._may_skip or isinstance(error, MemoryError) or not (bad := self._find_failing(listed, omit)):
+            omit |= {*(self.notes.skipped if self.notes else ())}
+            searches = self._may_blame(error) and not (task.one_by_one or isinstance(error, MemoryError))
+            if not (searches and (bad := self._find_failing(listed, omit))):
+                self._explain_refusal(error, omit)
                 raise
-        return self._attempt(indices, listed, {*omit, *bad})
+        try:
+            return self._attempt(indices, listed, omit | bad)
+        except Exception as error:
+            self._explain_refusal(error, omit | bad)
+            raise
+
+    def _explain_refusal(self, error: Exception, omit: set[int]) -> None:
+        if omit and self._board.phase == COLLATE and self._collator.stacking is None:
+            first, size = min(omit), len(self._names)
+            cause = self.notes and self.notes.skipped.get(first)
+            add_note(
+                error,
+                f"collate_fn refused a shortened batch, of {size - len(omit)} samples and not {size}. max_skips had "
+                f"left out sample {show(wording.clean_index(self._names[first]))}"
+                f"{f' ({wording.summary(cause)})' if cause else ''}{', among others' * (len(omit) > 1)}. Make "
+                "collate_fn accept fewer samples, or have the dataset give another in place of a bad one.",
+            )
 
     def _first_names(self) -> str:
         return show(list(islice(self._names or (), 8)))
@@ -110,8 +150,6 @@ class IndexedFetcher(BatchMaker, Fetcher):
         defer = stacks and self._options.threads_per_worker == 1
         if (found := choose_substitute(self._dataset, listed, defer, before_sample, self.note)) is not None:
             self._samples = found
-            if self._getitems is not None:
-                self._get_samples = lambda indices: [found[index] for index in indices]
 
     def _attempt(self, indices: Any, listed: list[Any], omit: Collection[int]) -> Any:
         """Returns None, with no samples, if all were left out."""
@@ -125,14 +163,15 @@ class IndexedFetcher(BatchMaker, Fetcher):
         if self._getitems is not None or not listed:
             wanted = [listed[offset] for offset in offsets] if omit else indices
             started = perf_counter()
-            samples = self._get_samples(wanted) if self._get_samples else []
+            samples = self._getitems(wanted) if self._getitems else []
             self._cursor.fetching += perf_counter() - started
             self._board.phase = COLLATE
             return self._collator.collate(samples, [self._names[i] for i in offsets] if omit else self._names)
         kept: list[Any] = []
         builder = self._collator.start(len(offsets), kept)
-        fetch = self._fetch_in_turn if self._options.threads_per_worker == 1 else self._fetch_together
-        for offset, (sample, error) in zip(offsets, fetch(listed, offsets)):
+        fetch = self._fetch_by_part if self._has_parts else self._fetch_in_turn
+        outcomes = (fetch if self._options.threads_per_worker == 1 else self._fetch_together)(listed, offsets)
+        for offset, (sample, error) in zip(offsets, outcomes):
             if error is not None:
                 self._skip_or_raise(offset, error)
                 continue
@@ -155,6 +194,25 @@ class IndexedFetcher(BatchMaker, Fetcher):
             else:
                 yield outcome
 
+    def _fetch_by_part(self, listed: list[Any], offsets: Sequence[int]) -> Any:
+        """One dataset after another, as their wrapper's `__getitems__` would, which decides the order of the draws."""
+        datasets, join = framework().parts(self._dataset) or Parts([self._dataset], next)
+        errors: dict[int, Exception] = {}
+        columns = []
+        for number, dataset in enumerate(datasets):
+            column = CarefulGatherer(lambda values, _: values, self._reuses[number])
+            for offset in offsets:
+                try:
+                    column.add(None if offset in errors else self._cursor.fetch(dataset, listed[offset], offset))
+                except Exception as error:
+                    if not self._may_blame(error):
+                        raise
+                    errors[offset] = error
+                    column.add(None)
+            columns.append(column.result())
+        self._cursor.offset = -1
+        return [(join(iter(values)), errors.get(offset)) for offset, values in zip(offsets, zip(*columns))]
+
     def _fetch_together(self, listed: list[Any], offsets: Sequence[int]) -> Any:
         if (threads := self._threads) is None:
             in_worker = self._reserve is not None
@@ -166,25 +224,32 @@ class IndexedFetcher(BatchMaker, Fetcher):
 
     def _fetch_on_thread(self, index: Any, offset: int, cursor: Cursor) -> Any:
         cursor.slow_from = self._cursor.slow_from
+        cursor.begin_batch()
         generators.scope.source = partial(self.rng, cursor)
         try:
             sample = cursor.fetch(self._samples, index, offset)
         finally:
             generators.scope.source = None  # an idle thread must not keep the dataset alive
         self._cursor.slow.extend(cursor.slow)
-        cursor.slow.clear()
         return tree.snapshot(sample, subclasses=True)  # the thread's next sample may be made in the same buffer
+
+    def _may_blame(self, error: BaseException) -> bool:
+        """Whether it may be taken for a bad sample. In a worker, a signal handler is the dataset's own time limit."""
+        in_worker = self._reserve is not None
+        return self._may_skip and isinstance(error, Exception) and (in_worker or not from_signal_handler(error))
 
     def _skip_or_raise(self, offset: int, error: BaseException) -> None:
         self._board.phase, self._cursor.offset = FETCH, offset
-        if not (self._may_skip and isinstance(error, Exception)):
+        if not self._may_blame(error):
             raise error
         self.note().skipped[offset] = self.annotate(error)
         self._cursor.offset = -1
 
-    def _find_failing(self, listed: list[Any], omit: Collection[int]) -> list[int]:
-        """Makes a batch of each sample alone, and returns the offsets of those that raise."""
-        phase, bad = self._board.phase, []
+    def _find_failing(self, listed: list[Any], omit: Collection[int]) -> set[int]:
+        """Makes a batch of each sample alone, and returns the offsets of those that are to blame."""
+        phase, collated_any = self._board.phase, False
+        bad: dict[int, BaseException] = {}
+        refused: dict[int, BaseException] = {}
         self._restart()
         for offset, index in enumerate(listed):
             if offset in omit:
@@ -194,8 +259,13 @@ class IndexedFetcher(BatchMaker, Fetcher):
                 samples = self._getitems([index]) if self._getitems else [self._dataset[index]]
                 self._board.phase = COLLATE
                 self._options.collate_fn(samples if self._spec.batched else samples[0])
+                collated_any = True
             except Exception as error:
-                self.note().skipped[offset] = self.annotate(error)
-                bad.append(offset)
+                if not self._may_blame(error):
+                    raise
+                (bad if self._board.phase == FETCH else refused)[offset] = self.annotate(error)
         self._board.phase, self._cursor.offset = phase, -1
-        return bad
+        if collated_any:  # or else collate_fn may refuse any batch of one
+            bad |= refused
+        self.note().skipped |= bad
+        return set(bad)

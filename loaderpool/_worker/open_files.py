@@ -6,6 +6,8 @@ import os
 import stat
 from typing import NamedTuple
 
+from loaderpool._common import ignoring
+
 
 class OpenFile(NamedTuple):
     fd: int
@@ -18,7 +20,7 @@ def read_only_files() -> list[OpenFile]:
     """Taken before a fork, since the parent may read on before the child gets to look."""
     files = []
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             if fd > 2 and (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & (os.O_ACCMODE | os.O_PATH) == os.O_RDONLY:
                 status = os.fstat(fd)
                 if stat.S_ISREG(status.st_mode) and status.st_size:  # those of /proc have no size

@@ -3,16 +3,18 @@
 import contextlib
 import pickle
 import zlib
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from loaderpool._batch import Builder
-from loaderpool._common import EpochStart, Pass, Snapshot, Task, generators, stateful, worker_info
+from loaderpool._common import EpochStart, Mark, Pass, Snapshot, Task, generators, ignoring, stateful, worker_info
 from loaderpool._native.board import Abandoned
 from loaderpool._native.keys import derive
 
+from .draw_trail import DrawTrail, States, get_states, set_states
 from .fetcher import COLLATE, FETCH, Fetcher
 
 _UNSPLIT = (
@@ -22,6 +24,11 @@ _UNSPLIT = (
 _UNSURE = (
     "The stream raised before the state was saved, but not as it was read again, so it may resume an item early or "
     "late. Give it state_dict() and load_state_dict()."
+)
+_REDRAWN = (
+    "The stream draws from a global generator or rng() both as it starts and for its items, so one batch before the "
+    "loaded position was read again with other numbers. If those choose the items, up to a batch of them may repeat "
+    "and others be lost. Take a state_dict() early in the run: all later ones are exact."
 )
 
 
@@ -41,7 +48,9 @@ class StreamFetcher(Fetcher):
         super().begin(start)
         self._passes = 0 if start.seeds.repeatable else self._passes + 1  # a keyed epoch has a key of its own
         self._size = self._options.batch_size or 1
-        self._mark = mark = start.mark
+        mark, self._mark = start.mark, start.mark._replace(failures=())  # the loop keeps those, and is sent each once
+        self._failure = mark.failures[-1] if mark.failures else None
+        self._trail: DrawTrail | None = None
         self._unread, self._warnings = True, list[str]()
         self.seeder = start.seeds.for_stream(self._stream_number(), self._spec.roots)
         if mark.ended:
@@ -51,9 +60,18 @@ class StreamFetcher(Fetcher):
         self._source, self._batches, self._may_be_spent = self._iterable(), mark.snapshot_at[0], False
         if not self._batches and mark.snapshot is not None and not stateful.is_from_hugging_face(self._source):
             self._carry_over(mark.snapshot, start)
+        recorded = self._open(mark).draws
+        if recorded is None or self._batches == mark.batches:
+            return self._read_forward(mark, {})
+        with generators.preserved() if self._reserve is None else contextlib.nullcontext():
+            self._read_first_as_recorded(mark, *recorded)
+            self._read_forward(mark, recorded[0])
+
+    def _open(self, mark: Mark) -> Pass:
+        self._batches, self._unread = mark.snapshot_at[0], True
         self._pass = Pass(self._source, mark.snapshot if self._batches else None)
         self._items = self._pass.items()
-        self._read_forward()
+        return self._pass
 
     def _carry_over(self, snapshot: Snapshot, start: EpochStart) -> None:
         """Loads what the last pass left. That may include an epoch, which the user has since moved on."""
@@ -86,6 +104,7 @@ class StreamFetcher(Fetcher):
         # A stream that resumes from its own state starts over in its first read, and may shuffle as it did at first.
         self._batches += 1
         self._batch_rng = None
+        self._cursor.begin_batch()
         self.seeder.seed(1 if self._unread else self._batches)
 
     def _read(self, count: int, add: Any) -> int:
@@ -101,36 +120,55 @@ class StreamFetcher(Fetcher):
                 self._unread = False
                 self._pass.after_first_read()
 
-    def _read_forward(self) -> None:
-        failures = {number: rest for number, *rest in self._mark.failures}
-        while self._batches < self._mark.batches:
-            self._start_batch()
-            self._board.steps += 1  # which a timeout counts as progress
-            if self._batches in failures:
-                self._fail_again(*failures[self._batches])
-                continue
-            # Where the generators run on, a collate_fn's draws move what the stream draws next.
-            builder = None if self._seeds.repeatable else self._builder()
-            if not self._read(self._size, builder.add if builder else id):
-                raise ValueError(
-                    f"The stream ended after {self._batches - 1} batches, but the loaded state is at "
-                    f"{self._mark.batches}. To start the epoch anew, call set_epoch() instead of loading the state."
-                )
-            if builder:
-                builder.result()
-            self._cursor.slow.clear()
+    def _read_forward(self, mark: Mark, before: dict[int, States]) -> None:
+        """`before` has the generators as they were ahead of some of the batches."""
+        failures = {number: rest for number, *rest in mark.failures}
+        while self._batches < mark.batches:
+            if self._batches + 1 in failures:
+                self._fail_again(*failures[self._batches + 1])
+            else:
+                self._read_again(before.get(self._batches + 1))()
+
+    def _read_again(self, before: States | None) -> Callable[[], object]:
+        """Reads one batch, and returns what is left to do: where the generators run on, a collate_fn moves them."""
+        self._start_batch()
+        self._board.steps += 1  # which a timeout counts as progress
+        if before is not None:
+            set_states(before, self.worker_rng())
+        builder = None if self._seeds.repeatable else self._builder()
+        if not self._read(self._size, builder.add if builder else id):
+            raise ValueError(
+                f"The stream ended after {self._batches - 1} batches, but the loaded state is at "
+                f"{self._mark.batches}. To start the epoch anew, call set_epoch() instead of loading the state."
+            )
+        return builder.result if builder else tuple
+
+    def _read_first_as_recorded(self, mark: Mark, before: dict[int, States], after: States) -> None:
+        """This read also starts the stream over. If that is seen to draw, it needs the numbers of the epoch's start."""
+        at_start = get_states(self.worker_rng())
+        collate = self._read_again(before[self._batches + 1])
+        if get_states(self.worker_rng()) != after:
+            set_states(at_start, self.worker_rng())
+            self._open(mark)
+            collate = self._read_again(None)
+            set_states(after, self.worker_rng())
+            self._warnings += [_REDRAWN] if before[self._batches] != after else []
+        collate()
 
     def _fail_again(self, taken: int, expected: int) -> None:
-        with contextlib.suppress(Exception):
+        self._start_batch()
+        self._board.steps += 1
+        with ignoring(Exception):
             self._read(taken, id)
             # Either the stream wasn't what failed, or it isn't known whether its failure used up an item.
             if expected >= 0 and (not expected or self._digest_of_next() != expected):
                 self._warnings.append(_UNSURE)
 
     def _digest_of_next(self) -> int:
+        assert self._pass is not None
         for item in self._items:
-            self._items = chain([item], self._items)
-            with contextlib.suppress(Exception):
+            self._items = chain([item], self._pass.items())
+            with ignoring(Exception):
                 return zlib.crc32(pickle.dumps(item, 4))
             break
         return 0
@@ -149,17 +187,17 @@ class StreamFetcher(Fetcher):
         if self._reserve is None and stream.stateful:
             self.note().live = stream
         self._start_batch()
+        if self._trail is not None:
+            self._trail.before_read(self._batches, self.worker_rng())
         draws = stream.stateful and self._draws()
         builder = self._builder()
         try:
             self._identify_item_after_failure()
             self.samples = self._read(self._size, builder.add)
-            # A batch that drew can't be read again with the same result, so a resume has to start after it.
-            wanted = first or task.wants_snapshot or (stream.stateful and draws != self._draws())
             if self.samples < self._size:
                 return self._end(stream, builder)
-            if stream.stateful and (wanted or stream.snapshot_is_cheap):
-                self._move_mark(snapshot=stream.snapshot(), snapshot_at=(self._batches, 0, (0, 0)))
+            if stream.stateful:
+                self._keep_mark(stream, first or task.wants_snapshot, drew=draws != self._draws())
             stream.resting_at = self._batches if self._reserve is None else None
             return self._collate(builder)
         except (StreamEnded, Abandoned):
@@ -167,6 +205,17 @@ class StreamFetcher(Fetcher):
         except BaseException:
             self._note_failure(stream)
             raise
+
+    def _keep_mark(self, stream: Pass, wanted: bool, drew: bool) -> None:
+        """A batch that drew can be read again only with a trail. Without one, a resume has to start after it."""
+        if wanted or stream.snapshot_is_cheap or (drew if self._trail is None else self._trail.is_full):
+            self._take_snapshot(stream)
+        elif self._trail is not None and (snapshot := self._trail.after_read(drew, self.worker_rng())):
+            self._move_mark(snapshot=snapshot)
+
+    def _take_snapshot(self, stream: Pass) -> None:
+        self._move_mark(snapshot=(snapshot := stream.snapshot()), snapshot_at=(self._batches, 0, (0, 0)))
+        self._trail = DrawTrail.after(snapshot, interleaved=self._reserve is None and not self._seeds.repeatable)
 
     def _collate(self, builder: Builder) -> Any:
         if self._cursor.slow:
@@ -180,7 +229,7 @@ class StreamFetcher(Fetcher):
         carries_over = (
             self._options.keeps_dataset and self.is_worker and not stateful.is_from_hugging_face(self._source)
         )
-        self._move_mark(ended=True, snapshot=stream.snapshot_between() if carries_over else None, failures=())
+        self._move_mark(ended=True, snapshot=stream.snapshot_between() if carries_over else None)
         self.close()
         if not self.samples or self._options.drop_last:
             raise StreamEnded
@@ -194,12 +243,15 @@ class StreamFetcher(Fetcher):
             return
         in_stream = self._board.phase == FETCH
         taken = max(self._cursor.taken + in_stream, 1)
-        self._move_mark(failures=(*self._mark.failures, (self._batches, taken, 0 if in_stream else -1)))
+        self._report_failure((self._batches, taken, 0 if in_stream else -1))
         if stream.stateful:
-            self._move_mark(snapshot=stream.snapshot(), snapshot_at=(self._batches, 0, (0, 0)))
+            self._take_snapshot(stream)
+
+    def _report_failure(self, failure: tuple[int, int, int]) -> None:
+        self._failure = failure
+        self.note().failures.append(failure)
 
     def _identify_item_after_failure(self) -> None:
-        if self._mark.failures and self._mark.failures[-1][::2] == (self._batches - 1, 0):
-            *earlier, (number, taken, _) = self._mark.failures
+        if self._failure is not None and self._failure[::2] == (self._batches - 1, 0):
             self._cursor.taken = 0
-            self._move_mark(failures=(*earlier, (number, taken, self._digest_of_next())))
+            self._report_failure((*self._failure[:2], self._digest_of_next()))

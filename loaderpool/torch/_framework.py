@@ -3,15 +3,16 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate
 
-from loaderpool._common import Access, Framework, Shortcut, Stacking, Substitute, TableOf
+from loaderpool._common import Access, Framework, Parts, Shortcut, Stacking, Substitute, TableOf
 
-from . import _collate, _private, _shared_tensors, _shortcuts, _tensors
+from . import _collate, _private, _sample_files, _shared_tensors, _shortcuts, _tensors, _wrappers
 
 
 class TorchFramework(Framework):
@@ -56,6 +57,12 @@ class TorchFramework(Framework):
 
     def table_of(self, dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | None:
         return _shortcuts.table_of(dataset, inner)
+
+    def parts(self, dataset: Any) -> Parts | None:
+        return _wrappers.parts(dataset)
+
+    def file_of(self, dataset: Any, index: Any, error: BaseException) -> object:
+        return _sample_files.file_of(dataset, index, error)
 
     def shortcut(self, dataset: Any) -> Shortcut | None:
         return _shortcuts.WholeColumns(dataset) if _shortcuts.WholeColumns.suits(dataset) else None
@@ -117,6 +124,9 @@ class TorchFramework(Framework):
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed takes 200 us, to seed every backend
+
+    def keep_generator(self) -> Callable[[], object]:
+        return partial(torch.default_generator.set_state, torch.default_generator.get_state())
 
     def global_generators(self) -> dict[str, Access]:
         return self._generators

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.utils.data
 
-from loaderpool._common import Options, cpython, warn
+from loaderpool._common import Options, cpython, raise_if_from_handler, warn
 from loaderpool._report import report_at_exit
 
 from . import _private
@@ -61,6 +61,7 @@ def _get_iterator(loader: Any) -> Any:
             engine = _engine_of(loader)
             plan = None if (what := engine._lp_left_to_torch()) else engine._lp_plan()
         except (AttributeError, TypeError, ValueError) as error:
+            raise_if_from_handler(error)
             plan, what = None, f"a setting that loaderpool refuses ({error})"
         if plan is not None:
             loader.check_worker_number_rationality()

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampl
 
 from loaderpool._base import LoaderBase
 from loaderpool._common import Options, WeakBag, flag, load_framework, warn
+from loaderpool._native.flow import END
 from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, resolve_shard
 from loaderpool._pipeline import BetweenIterators, Iterator, Plan, Stage
 from loaderpool._pools import Cluster, check_cluster, makes_processes
@@ -54,31 +55,37 @@ class TorchIterator(Iterator, _TorchIterator):  # type: ignore[misc]
     @classmethod
     def _of(cls, loader: "DataLoader[Any]", plan: Plan) -> "TorchIterator":
         iterator = cls(loader._lp_kept, plan)
-        iterator._reported_length, iterator._order_watch = loader._IterableDataset_len_called, loader._lp_order_watch
+        iterator._order_watch = loader._lp_order_watch
+        iterator._follow(loader)
         return iterator
 
     def _first(self, pipeline: Any) -> Any:
         self._order_watch.begin(self._plan.source, self._counters, self._kept.warn_once)
         return super()._first(pipeline)
 
-    def __next__(self) -> Any:
+    def _follow(self, loader: "DataLoader[Any]") -> None:
+        self._reported_length = loader._IterableDataset_len_called
         # record_function costs a fifth of a small batch, even when nothing records.
+        self._is_watched = _profiler_enabled if self._reported_length is None else lambda: True
+
+    def _prepare_watched(self) -> Any:
         if _profiler_enabled():
             kind = "MultiProcessing" if self._plan.source.options.num_workers else "SingleProcess"
             with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#_{kind}DataLoaderIter.__next__"):
-                batch = Iterator.__next__(self)
+                batch = self._prepare()
         else:
-            batch = Iterator.__next__(self)
-        if self._reported_length is not None and self._counters.batches == self._reported_length + 1:
+            batch = self._prepare()
+        if self._counters.batches == self._reported_length and batch is not END:
+            length, self._reported_length = self._reported_length, None
             warn(
-                f"Length of IterableDataset was reported to be {self._reported_length}, but more batches than that "
-                "have been fetched. With workers, see that each reads only its own part."
+                f"Length of IterableDataset was reported to be {length}, but more batches than that have been "
+                "fetched. With workers, see that each reads only its own part."
             )
         return batch
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._restart(loader._lp_plan())
-        self._reported_length = loader._IterableDataset_len_called
+        self._follow(loader)
         if loader.persistent_workers and getattr(loader, "_iterator", self) is None:
             loader._iterator = self  # it was closed meanwhile, and torch returns this next
 

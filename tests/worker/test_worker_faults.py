@@ -91,7 +91,9 @@ def test_a_death_names_cause_stage_and_sample(action, number, code, has_stack, s
     assert (error.signal, error.exit_code, error.index) == (number, code, 5 if stage == "fetch" else None)
     assert f"DataLoader worker (pid {error.pid})" in str(error) and WHERE[stage] in str(error)
     assert (number.name if number else f"exit code {code}") in str(error)
-    assert ("loaderpool/_worker/serve.py" in str(error)) == has_stack
+    files = set(re.findall(r'File "(.*)"', str(error)))
+    assert bool(files) == has_stack and not any(file.startswith(PACKAGE) or "multiprocessing" in file for file in files)
+    assert "in test_a_death" not in str(error)  # which the worker was forked from
     assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
     with pytest.raises(WorkerDiedError):  # and not a short epoch
         next(iterator)

@@ -38,7 +38,8 @@ cdef class Answerer:
             samples, batch = fetcher.samples, None
         except Abandoned:
             self._slabs.cancel()
-            self._board.fields.phase = LP_IDLE
+            fetcher.take_fetch_ns()
+            fetcher.notes, self._board.fields.phase = None, LP_IDLE
             return
         except BaseException as error:
             (outcome, body), loaded = self._on_error(error), now_ns()

@@ -137,6 +137,11 @@ cdef class Cursor:
     def offset(self, int64_t offset):
         self.slot.offset = offset
 
+    def begin_batch(self):
+        self.slot.offset = -1
+        if self.slow:
+            self.slow = []
+
     cdef inline double enter(self, int64_t offset) except -1:
         self.board.check_wanted()
         self.board.fields.phase = LP_FETCH
@@ -158,9 +163,9 @@ cdef class Cursor:
         self.leave(started)
         return sample
 
-    def fetch_run(self, dataset, list keys not None, Py_ssize_t start, Py_ssize_t stop, add):
+    def fetch_run(self, dataset, list keys not None, add):
         cdef Py_ssize_t offset
-        for offset in range(start, stop):
+        for offset in range(len(keys)):
             sample = self.fetch(dataset, keys[offset], offset)
             self.board.fields.phase = LP_COLLATE
             add(sample)

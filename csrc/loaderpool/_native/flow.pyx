@@ -1,10 +1,12 @@
 """The path of every batch through the training process. Whatever is rare goes to a method of the subclass."""
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EBADF
 from libc.stdint cimport int64_t
 
 from loaderpool._native.clock cimport now
+from loaderpool._native.handlers cimport note_handlers_below
 from loaderpool._native.memory cimport own_pid
 from loaderpool._native.scheduler cimport Scheduler
 from loaderpool._native.tasks cimport BATCH, ENDED, FAILED, Reply, Task
@@ -14,12 +16,21 @@ END = object()
 # Even with batches in hand, look this often for deaths and for workers that have run out of tasks.
 cdef double LOOK_EVERY = 0.001
 cdef list NOTHING = []
+cdef int FIRST_REAL_TIME_SIGNAL = 32
 
 
 cdef class Totals:
     cdef public int64_t batches, samples, fetch_ns, load_ns
-    cdef public double waited, first_wait
+    cdef public double started, waited, first_wait, sampling
     cdef public list busy_ns
+
+    cdef add_time(self, Reply reply):
+        """Of work that was under way as the epoch began, only the part since then counts."""
+        cdef double room = (now() - self.started) * 1e9 - <int64_t>self.busy_ns[reply.worker]
+        cdef double share = max(0.0, min(1.0, room / reply.busy_ns))
+        self.busy_ns[reply.worker] += <int64_t>(share * reply.busy_ns)
+        self.fetch_ns += <int64_t>(share * reply.fetch_ns)
+        self.load_ns += <int64_t>(share * reply.load_ns)
 
 
 cdef class Flow:
@@ -43,7 +54,7 @@ cdef class Flow:
             self.mid_step = True
             if self._due is None and not self.advance(started):
                 return END
-            return self.deliver()
+            return self.open_due()
         except BaseException as error:
             self._on_error(error)
             raise
@@ -53,7 +64,7 @@ cdef class Flow:
                 if first:
                     self._counters.first_wait = self._counters.waited
 
-    cdef deliver(self):
+    cdef open_due(self):
         cdef Task task = self._due
         cdef Reply reply = task.reply
         self.mid_step = False  # unpickling can be long, and can be done again
@@ -64,21 +75,37 @@ cdef class Flow:
                 value = self._transfer.deliver(reply, self._scheduler.following())
         except Exception as error:
             value = self._on_unreadable(reply, error)
-        self.answered, self._due, reply.value = True, None, None
+        self.answered = True
         if reply.outcome != BATCH:
             # It counts as delivered only if the loop goes on, so a state saved on the way out retries it.
-            self._failed = task
+            self._due, self._failed, reply.value = None, task, None
             self._on_failed(task, value)
             raise value
+        return value
+
+    cdef hand_over(self):
+        """Counts the due batch as delivered. No Python code may run after that, until the loop has the batch.
+
+        So a signal handler that takes a state, or raises, never sees a position that is past a batch the loop lacks.
+        """
+        PyErr_CheckSignals()
+        cdef Task task = self._due
+        if task is None:  # it has been closed meanwhile
+            raise self.refusal()
+        cdef Reply reply = task.reply
         self.mid_step = True
+        try:
+            self._order.delivered(task, reply.notes)
+        except BaseException as error:
+            self._on_error(error)
+            raise
+        self._due, reply.value = None, None
         self._counters.batches += 1
         self._counters.samples += reply.samples
-        self._order.delivered(task, reply.notes)
         self._latest[0], self._latest[1] = self._epoch, task
         if isinstance(task.indices, Reply):  # a Feed's items, which would hold their shared memory
             task.indices = None
         self.mid_step = False
-        return value
 
     cdef bint advance(self, double time) except -1:
         """Makes the next finished task due, and sends others in its place. False at the epoch's end."""
@@ -113,8 +140,11 @@ cdef class Flow:
         if self._least_depth:
             self._scheduler.set_depth(self._least_depth + self.pool.extra_tasks)
         cdef int worker = self._scheduler.pick()
+        cdef double started
         while worker >= 0:
+            started = now()
             task = self._order.pull()
+            self._counters.sampling += now() - started
             if task is None:
                 if self._looks_ahead and self._order.exhausted:
                     self._looks_ahead = False
@@ -159,28 +189,31 @@ cdef class Flow:
             if reply.outcome == ENDED:
                 self._scheduler.retire(reply.worker)
             if reply.busy_ns:
-                self._counters.busy_ns[reply.worker] += reply.busy_ns
-                self._counters.fetch_ns += reply.fetch_ns
-                self._counters.load_ns += reply.load_ns
+                self._counters.add_time(reply)
             self._scheduler.finish(reply)
 
 
 @cython.auto_pickle(False)
 cdef class Stepper:
     cdef public Flow _pipeline
-    cdef public object _lock
+    cdef public object _lock, _is_watched
     cdef public bint _unread
 
     def __next__(self):
         cdef Flow flow = self._pipeline
         if flow is None or flow._pid != own_pid():
             self._check_usable()
+        note_handlers_below(FIRST_REAL_TIME_SIGNAL)
         with self._lock:
             try:
-                batch = self._first(flow) if self._unread else flow.next()
+                batch = self._prepare_watched() if self._is_watched and self._is_watched() else self._prepare()
             except StopIteration as stop:
                 raise self._unmask(stop) from stop
             if batch is END:
                 self._on_end()
                 raise StopIteration
+            self._pipeline.hand_over()
             return batch
+
+    cpdef _prepare(self):
+        return self._first(self._pipeline) if self._unread else self._pipeline.next()

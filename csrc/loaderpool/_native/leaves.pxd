@@ -34,6 +34,7 @@ cdef class Deferred:
     cdef void write(self, char *to, int64_t batch_size) noexcept
 
 cdef bint knows_tensors() noexcept
+cdef bint is_tensor(object value) noexcept
 cdef int inspect(object value, lp_view *view) except -2
 cdef int inspect_array(object array, lp_view *view) except -2
 cdef int inspect_rows(object value, lp_view *view) except -2

@@ -87,6 +87,10 @@ cdef bint knows_tensors() noexcept:
     return tensor_type is not None
 
 
+cdef bint is_tensor(object value) noexcept:
+    return type(value) is tensor_type
+
+
 def watch_shared(test):
     global is_shared
     is_shared = test

@@ -46,14 +46,15 @@ cdef class BatchMaker:
     cpdef _restart(self):
         self.seeder.seed(self._number)
         self._generators = {}
-        self._cursor.offset = -1
+        self._cursor.begin_batch()
         self._board.fields.phase = LP_FETCH
 
     cpdef _make_plainly(self, list listed):
+        cdef list single = []
         self._restart()
-        builder = self._collator.start(len(listed), self._names)
-        self._cursor.fetch_run(self._samples, listed, 0, len(listed), builder.add)
+        builder = self._collator.start(len(listed), self._names) if self._batched else None
+        self._cursor.fetch_run(self._samples, listed, builder.add if self._batched else single.append)
         self.samples = len(listed)
         if self._cursor.slow:
             self._note_slow()
-        return builder.result()
+        return builder.result() if self._batched else self._collator.finish(single, False)

@@ -1,8 +1,10 @@
 """Signals, the lifeline and the allocator."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.pylifecycle cimport Py_IsInitialized
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.errno cimport errno
+from libc.signal cimport SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGINT, SIGSEGV, SIGSYS, SIGTRAP
 from libc.stdint cimport uint64_t
 from posix.unistd cimport _exit
 
@@ -11,6 +13,8 @@ from loaderpool._native.descriptor cimport Descriptor, fail
 
 import threading
 
+from loaderpool._native.handlers import note_handlers
+
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*call)(void *) except -1, void *argument)
 
@@ -18,9 +22,9 @@ cdef extern from "signals.h":
     uint64_t lp_survived_signals()
     int lp_install_worker_handlers(lp_board *board, int main_pid, uint64_t survived)
     int lp_add_signal_stack()
-    void lp_hold_interrupt()
-    void lp_release_interrupt()
-    bint lp_interrupt_is_held()
+    void lp_hold_signals(uint64_t mask)
+    void lp_release_signals(uint64_t mask)
+    bint lp_signal_is_pending(int number)
 
 cdef extern from "process.h" nogil:
     int lp_pidfd_signal(int pidfd, int number)
@@ -29,6 +33,9 @@ cdef extern from "process.h" nogil:
     int lp_close_all_but(int fd)
     void lp_keep_heap()
     void lp_trim_heap()
+
+cdef uint64_t INTERRUPT = 1 << (SIGINT - 1)
+cdef uint64_t CRASHES = sum([1 << (each - 1) for each in (SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP)])
 
 
 def survived_signals():
@@ -79,23 +86,33 @@ def trim_heap():
 
 
 def hold_interrupt():
-    lp_hold_interrupt()
+    lp_hold_signals(INTERRUPT)
 
 
 def release_interrupt():
-    lp_release_interrupt()
+    lp_release_signals(INTERRUPT)
 
 
 def interrupt_is_held():
-    return lp_interrupt_is_held()
+    return lp_signal_is_pending(SIGINT)
 
 
 def uninterrupted(action):
-    lp_hold_interrupt()
+    lp_hold_signals(INTERRUPT)
     try:
         return action()
     finally:
-        lp_release_interrupt()
+        lp_release_signals(INTERRUPT)
+
+
+def with_signals_held(action):
+    cdef uint64_t mask = INTERRUPT | (<uint64_t>note_handlers() & ~CRASHES)
+    lp_hold_signals(mask)
+    try:
+        PyErr_CheckSignals()  # one that came just before would run its handler inside the action
+        return action()
+    finally:
+        lp_release_signals(mask)
 
 
 cdef int raise_now(void *pending) except -1:
@@ -115,7 +132,7 @@ cdef class Finalizer:
         # Once the interpreter is being torn down, the exit hook has done the work.
         if self.action is None or not Py_IsInitialized():
             return
-        lp_hold_interrupt()
+        lp_hold_signals(INTERRUPT)
         try:
             self.action()
         except BaseException as error:
@@ -125,4 +142,4 @@ cdef class Finalizer:
             Py_INCREF(error)
             Py_AddPendingCall(raise_now, <void *>error)
         finally:
-            lp_release_interrupt()
+            lp_release_signals(INTERRUPT)

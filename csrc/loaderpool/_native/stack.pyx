@@ -14,7 +14,7 @@ from libc.string cimport memcpy
 
 from loaderpool._native.leaves cimport (
     FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, Deferred, LeafToSend, as_tensor_code, numpy_dtype, copy_of,
-    copy_out, empty_array, empty_leaf, inspect, inspect_rows, leaf_over, lp_view, lp_view_bytes,
+    copy_out, empty_array, empty_leaf, inspect, inspect_rows, is_tensor, leaf_over, lp_view, lp_view_bytes,
     lp_view_is_contiguous, lp_view_set_contiguous,
 )
 from loaderpool._native.memory cimport Region
@@ -48,6 +48,11 @@ cdef inline int inspect_sample(object value, lp_view *view) except -2:
     return code
 
 
+cdef inline bint is_in_graph(object value) except -1:
+    """Such a tensor is never copied, since its gradient has to reach the dataset's."""
+    return is_tensor(value) and value.requires_grad
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
@@ -69,7 +74,7 @@ cdef class Node:
             self.values = [self.row(i, stacker) for i in range(self.rows)]
             self.kind = SPILLED
         if self.kind == SPILLED:
-            self.values.append(value if type(value) is str else stacker.rules.snapshot(value))
+            self.values.append(value if type(value) is str or is_in_graph(value) else stacker.rules.snapshot(value))
         self.rows += 1
         return 0
 

@@ -32,6 +32,12 @@ cdef bint owns_its_memory(PyObject *array) noexcept:
 cdef class Walk:
     cdef object is_private, copy_leaf, copy_other
     cdef dict copies
+    cdef list pairs
+
+    cdef noted(self, copy, original):
+        if self.pairs is not None and copy is not original:
+            self.pairs.append([copy, original])
+        return copy
 
     cdef visit(self, PyObject *borrowed, bint alone, int depth):
         """`alone` says that nothing outside the batch refers to the containers around it."""
@@ -62,9 +68,9 @@ cdef class Walk:
                 name = <object>key
                 result[name] = self.visit(part, alone, depth + 1)
         elif kind is ndarray:
-            result = self.copy_other(value) if 0 in value.strides else value.copy(order="K")
+            result = self.noted(self.copy_other(value) if 0 in value.strides else value.copy(order="K"), value)
         elif inspect(value, &view) >= FIRST_TENSOR:
-            result = value if alone and self.is_private(value) else self.copy_leaf(value)
+            result = value if alone and self.is_private(value) else self.noted(self.copy_leaf(value), value)
         elif isinstance(value, containers):
             result = self.visit_other(value, alone, depth)
         if not alone:
@@ -84,10 +90,11 @@ cdef class Walk:
         if alone and isinstance(value, tuple) and hasattr(value, "_fields"):
             parts = [self.visit(PySequence_Fast_ITEMS(value)[i], True, depth + 1) for i in range(tuple.__len__(value))]
             return value if all([a is b for a, b in zip(parts, value)]) else type(value)(*parts)
-        return self.copy_other(value)
+        return self.noted(self.copy_other(value), value)
 
 
-def unshare(list box not None, is_private, copy_leaf, copy_other):
+def unshare(list box not None, is_private, copy_leaf, copy_other, list pairs):
     cdef Walk walk = Walk.__new__(Walk)
     walk.is_private, walk.copy_leaf, walk.copy_other, walk.copies = is_private, copy_leaf, copy_other, {}
+    walk.pairs = pairs
     return walk.visit(PySequence_Fast_ITEMS(box)[0], True, 0) if box else None

@@ -1,0 +1,55 @@
+"""The program's Python signal handlers, known by their code.
+
+A handler often takes itself off before it raises, so they are noted ahead of time, and never forgotten.
+"""
+
+from libc.stdint cimport uint64_t
+
+from _signal import NSIG, getsignal
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+
+cdef enum:
+    MOST_WRAPPERS = 16
+
+cdef dict codes = {}  # by address, since equal code may be another function's
+
+
+cdef note(handler):
+    for _ in range(MOST_WRAPPERS):
+        kind = type(handler)
+        if kind is BuiltinFunctionType:
+            return
+        if kind is MethodType:
+            handler = handler.__func__
+        elif issubclass(kind, partial):
+            handler = handler.func
+        elif kind is not FunctionType:
+            handler = kind.__call__
+        elif "__wrapped__" in handler.__dict__:  # a decorator's own code may also be around a dataset's
+            handler = handler.__wrapped__
+        else:
+            code = handler.__code__
+            codes[<size_t><void *>code] = code
+            return
+
+
+cdef uint64_t note_handlers_below(int stop) except? 0:
+    """Sets bit n - 1 of the result if signal n has a handler."""
+    cdef uint64_t mask = 0
+    cdef int number
+    ask = getsignal
+    for number in range(1, min(stop, 65)):
+        handler = ask(number)
+        if callable(handler):
+            note(handler)
+            mask |= <uint64_t>1 << (number - 1)
+    return mask
+
+
+def note_handlers():
+    return note_handlers_below(NSIG)
+
+
+def is_handler(code):
+    return <size_t><void *>code in codes

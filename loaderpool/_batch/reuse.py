@@ -1,0 +1,102 @@
+"""Keeping samples and batches right when the code that makes them reuses its buffers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from loaderpool._common import framework, tree
+from loaderpool._native.leaves import leaf_bytes
+from loaderpool._native.unshare import unshare
+
+Finish = Callable[[list[Any], bool], Any]  # given the samples, and whether they are more than a single one
+
+_MOST_CHECKED_BYTES = 64 << 20
+_WATCHED, _FEWEST_WATCHED = 8, 4  # batches. Large ones are watched only until they come to _MOST_CHECKED_BYTES
+_CHEAP_COPIES, _CHEAP_BYTES = 4, 32 << 10  # for each batch. So much takes a few microseconds
+
+
+@dataclass
+class Reuse:
+    """Whether the dataset overwrites a sample when it makes the next."""
+
+    found: bool = False
+    checks_left: int = 2
+
+
+class CarefulGatherer:
+    """`finish` gets the samples themselves, unless making the second was seen to change the first."""
+
+    def __init__(self, finish: Finish, reuse: Reuse) -> None:
+        self._samples: list[Any] = []
+        self._finish = finish
+        self._reuse = reuse
+        self._first_as_it_was: list[Any] = []
+
+    def add(self, sample: Any) -> None:
+        reuse = self._reuse
+        if self._first_as_it_was:
+            first = self._first_as_it_was.pop()
+            if _contents(first) != _contents(self._samples[0]):
+                reuse.found, self._samples[0] = True, first
+        elif reuse.checks_left and not reuse.found and not self._samples:
+            reuse.checks_left -= 1
+            if 0 < _size(sample) <= _MOST_CHECKED_BYTES:
+                self._first_as_it_was.append(tree.snapshot(sample))
+        self._samples.append(tree.snapshot(sample) if reuse.found else sample)
+
+    def result(self) -> Any:
+        return self._finish(self._samples, True)
+
+
+def _size(value: Any) -> int:
+    return sum(buffer.nbytes for buffer in tree.buffers(value))
+
+
+def _contents(value: Any) -> list[bytes]:
+    return [leaf_bytes(buffer) for buffer in tree.buffers(value)]
+
+
+class Unsharer:
+    """Without workers, copies the arrays of an epoch's batches that something else still refers to.
+
+    With `may_stop` it watches the first batches, and stops if the copies are costly and all proved needless: the loop
+    had dropped each, and each still equals its original. So the dataset reused none, and the loop wrote on none.
+    """
+
+    def __init__(self, may_stop: bool) -> None:
+        self._watched: list[list[list[Any]]] | None = [] if may_stop else None  # for each batch, [copy, original] pairs
+        self._bytes = 0
+        self._stopped = False
+
+    def unshare(self, box: list[Any]) -> Any:
+        """For the one value in `box`."""
+        if self._stopped:
+            return box[0]
+        if self._watched is None:
+            return _unshare(box, None)
+        if len(self._watched) >= (_WATCHED if self._bytes < _MOST_CHECKED_BYTES else _FEWEST_WATCHED):
+            watched, self._watched = self._watched, None
+            self._stopped = self._were_needless(watched)
+            return self.unshare(box)
+        batch = _unshare(box, pairs := list[list[Any]]())
+        self._watched.append(pairs)
+        self._bytes += sum(_size(copy) for copy, _ in pairs)
+        return batch
+
+    def _were_needless(self, watched: list[list[list[Any]]]) -> bool:
+        if sum(map(len, watched)) <= _CHEAP_COPIES * len(watched) and self._bytes <= _CHEAP_BYTES * len(watched):
+            return False
+        # A loop still holds the batch before, and Lightning's the one before that.
+        return all(_is_dropped(pair) for pairs in watched[:-2] for pair in pairs) and all(
+            _contents(copy) == _contents(original) for pairs in watched for copy, original in pairs
+        )
+
+
+def _unshare(box: list[Any], pairs: list[list[Any]] | None) -> Any:
+    library = framework()
+    return unshare(box, library.is_private, library.private_copy, tree.snapshot, pairs)
+
+
+def _is_dropped(pair: list[Any]) -> bool:
+    _unshare(pair, again := list[list[Any]]())
+    return not again

@@ -1,0 +1,42 @@
+"""Seeing through the `__getitems__` of `Subset` and `StackDataset`, which hides the sample that is being loaded."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import StackDataset, Subset
+
+from loaderpool._common import Parts
+
+from ._unpatched import is_unpatched
+
+_PLAIN_INDICES = list, tuple, range, np.ndarray, torch.Tensor  # looking one up runs none of the user's code
+
+
+def _behaves_as(dataset: Any, kind: type) -> bool:
+    methods = "__getitem__", "__getitems__"
+    inherited = all(getattr(type(dataset), name, None) is getattr(kind, name) for name in methods)
+    return inherited and is_unpatched(dataset, *methods)
+
+
+def parts(dataset: Any) -> Parts | None:
+    if not callable(getattr(dataset, "__getitems__", None)):
+        return Parts([dataset], next)
+    if _behaves_as(dataset, Subset) and type(dataset.indices) in _PLAIN_INDICES:
+        inner = parts(dataset.dataset)
+        return inner and Parts([Subset(each, dataset.indices) for each in inner.datasets], inner.join)
+    return _parts_of_stack(dataset.datasets) if _behaves_as(dataset, StackDataset) else None
+
+
+def _parts_of_stack(datasets: Any) -> Parts | None:
+    keyed = isinstance(datasets, dict)
+    found = [each for each in map(parts, datasets.values() if keyed else datasets) if each is not None]
+    if len(found) < len(datasets):
+        return None
+
+    def join(values: Iterator[Any]) -> Any:
+        fields = [each.join(values) for each in found]
+        return dict(zip(datasets, fields)) if keyed else tuple(fields)
+
+    return Parts([dataset for each in found for dataset in each.datasets], join)
