@@ -57,16 +57,22 @@ def rebuild(model: Any, contents: Any) -> Any:
         return contents
 
 
-def transform(value: Any, convert: Callable[[Any], Any], containers: tuple[type, ...]) -> Any:
+def transform(value: Any, convert: Callable[[Any], Any], containers: tuple[type, ...], apart: bool = False) -> Any:
     """Replaces each part for which `convert` doesn't return NotImplemented, in copies of the containers.
 
-    A container inside itself, or deeper than MAX_DEPTH, stays as it is.
+    What is in several places is converted once and stays one thing. With `apart`, each place is converted by itself,
+    and gets containers of its own. A container inside itself, or deeper than MAX_DEPTH, stays as it is.
     """
-    return _transform(value, convert, containers, {}, 0)
+    return _transform(value, convert, containers, apart, {}, 0)
 
 
 def _transform(
-    value: Any, convert: Callable[[Any], Any], containers: tuple[type, ...], seen: dict[int, Any], depth: int
+    value: Any,
+    convert: Callable[[Any], Any],
+    containers: tuple[type, ...],
+    apart: bool,
+    seen: dict[int, Any],
+    depth: int,
 ) -> Any:
     if type(value) in SCALARS or depth > MAX_DEPTH:
         return value
@@ -78,11 +84,15 @@ def _transform(
         result = value
         if isinstance(value, containers):
             old = list(children(value))
-            new = [_transform(part, convert, containers, seen, depth + 1) for _, part in old]
-            if type(value) in (dict, list) or any(a is not b for (_, a), b in zip(old, new)):
+            new = [_transform(part, convert, containers, apart, seen, depth + 1) for _, part in old]
+            always = type(value) in (dict, list) or (apart and isinstance(value, MutableMapping | MutableSequence))
+            if always or any(a is not b for (_, a), b in zip(old, new)):
                 keyed = isinstance(value, Mapping)
                 result = rebuild(value, {key: part for (key, _), part in zip(old, new)} if keyed else new)
-    seen[id(value)] = value, result
+    if apart:
+        del seen[id(value)]
+    else:
+        seen[id(value)] = value, result
     return result
 
 

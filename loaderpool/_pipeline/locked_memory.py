@@ -4,8 +4,10 @@ import os
 import resource
 from typing import Any
 
+import numpy as np
+
 from loaderpool._common import warn
-from loaderpool._native.leaves import copy_to_region, is_leaf
+from loaderpool._native.leaves import copy_to_region, is_leaf, overlaps
 from loaderpool._native.locked import LockedPool
 
 from .stages import Stage
@@ -26,9 +28,9 @@ class LockStage(Stage):
         return super().process(batch)
 
     def convert(self, part: Any) -> Any:
-        if not is_leaf(part):
+        if not is_leaf(part) or overlaps(part):  # a copy of a broadcast would be as large as its elements
             return NotImplemented
-        copy = copy_to_region(part, self._pool.take)
+        copy = self._copy(part)
         if self._pool.lock_errno and not self._warned:
             self._warned = True
             warn(
@@ -37,6 +39,15 @@ class LockStage(Stage):
                 "raise it, or start the container with `--ulimit memlock=-1`."
             )
         return copy
+
+    def _copy(self, leaf: Any) -> Any:
+        """Keeps the order of the axes in memory, where `copy_to_region` would put a leaf with gaps in C order."""
+        is_array = isinstance(leaf, np.ndarray)
+        strides, permute = (leaf.strides, np.transpose) if is_array else (leaf.stride(), type(leaf).permute)
+        axes = sorted(range(leaf.ndim), key=lambda axis: -abs(strides[axis]))
+        if axes == sorted(axes):
+            return copy_to_region(leaf, self._pool.take)
+        return permute(copy_to_region(permute(leaf, axes), self._pool.take), np.argsort(axes).tolist())
 
     def close(self) -> None:
         self._pool.close()

@@ -13,7 +13,7 @@ from loaderpool._pools import Pool, is_exiting
 
 from .history import History
 from .overlap import EarlyStart
-from .stages import Stage, StageThread
+from .stages import Stage, StagesInNext, StageThread
 from .stats import Counters
 from .supervisor import Supervisor
 
@@ -52,13 +52,10 @@ class Pipeline(Flow):
     def begin(self, epoch: OpenEpoch, specs: list[WorkerSpec], stages: list[Stage], counters: Counters) -> None:
         pool, order, options = self.pool, epoch.order, epoch.source.options
         self.end_epoch()
-        # A pool that doesn't prefetch makes a batch on demand, or one early for the stages if that changes nothing.
-        one_early = bool(stages) and epoch.any_worker and not epoch.source.used_up_by_reading
-        early_ones = one_early * (1 if counters.transfer is None else 2)  # one being pinned, and one being copied
         self._least_depth = options.prefetch if pool.extra_tasks and epoch.any_worker else 0
         self._scheduler = scheduler = Scheduler(
             options.makers,
-            options.prefetch if pool.prefetches else 1 + early_ones,
+            options.prefetch if pool.prefetches else 1,
             balanced=epoch.any_worker or not epoch.source.in_order,
             in_order=epoch.source.in_order,
             budget=pool.budget if epoch.any_worker else 0,
@@ -69,7 +66,9 @@ class Pipeline(Flow):
         )
         self._history.begin(epoch)
         self._epoch, self._order, self._counters, self._makers = epoch, order, counters, options.makers
-        self._transfer = counters.transfer
+        self._transfer = (
+            StagesInNext(stages, counters.transfer) if stages and not pool.prefetches else counters.transfer
+        )
         self._slice, self._looked = min(_SLICE, options.timeout or _SLICE), 0.0
         # A dataset that is told its epoch may share it between the workers, so none can be told the next one early.
         may_overlap = pool.prefetches and epoch.source.computes_ahead and epoch.start_for(0).dataset_epoch is None
@@ -86,7 +85,7 @@ class Pipeline(Flow):
             for worker in range(options.makers):
                 if starts[worker].mark.ended:
                     scheduler.retire(worker)
-            if stages:
+            if stages and pool.prefetches:
                 self._inbox = self._stages = StageThread(pool.inbox, stages, options.makers)
             order.connect(pool.submit)
             if pool.prefetches:

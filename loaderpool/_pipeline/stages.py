@@ -1,4 +1,4 @@
-"""What is done to each batch ahead of `next()`, on a thread that receives the replies.
+"""What is done to each batch before the loop gets it: on a thread that receives the workers' replies, or in `next()`.
 
 The thread only reads. Samplers and sends stay on the loop's thread, so a stage changes no random draw.
 """
@@ -13,22 +13,45 @@ from loaderpool._native.mailbox import Mailbox
 from loaderpool._native.process import uninterrupted
 from loaderpool._pools import Inbox, before_exit
 
+from .transfer import Transfer
+
 _STOP_WAIT = 0.1
 _LONG_WAIT = 10.0  # for a stage to get out of a library, before a fork or the exit
 
 
 class Stage(ABC):
     work = "pins batches"  # as in "the thread that ..."
+    parts_apart = False  # whether what is twice in a batch becomes two things
 
     def enter_thread(self) -> None:  # noqa: B027
         pass
 
     def process(self, batch: Any) -> Any:
-        return tree.transform(batch, self.convert, (Mapping, Sequence))
+        return tree.transform(batch, self.convert, (Mapping, Sequence), self.parts_apart)
 
     @abstractmethod
     def convert(self, part: Any) -> Any:
         """What takes the place of one part of a batch, or NotImplemented."""
+
+
+class StagesInNext:
+    """Without workers, the stages run on the batch that has just been made, and no batch is made ahead.
+
+    Making one early could refill a buffer that an earlier one holds where we can't see it, and would run the user's
+    code in the modes of the wrong `next()`, such as torch's inference_mode.
+    """
+
+    def __init__(self, stages: list[Stage], transfer: Transfer | None) -> None:
+        self._stages, self._transfer = stages, transfer
+
+    def deliver(self, due: Reply, following: Reply | None) -> Any:
+        try:
+            for stage in self._stages:
+                due.value = stage.process(due.open())
+        except Exception as error:
+            errors.explain_limit(error)
+            raise
+        return due.value if self._transfer is None else self._transfer.deliver(due, following)
 
 
 class StageThread(Mailbox):

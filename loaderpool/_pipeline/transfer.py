@@ -1,4 +1,4 @@
-"""The last stage, which moves each batch to a device while the loop works on the one before.
+"""The last stage, which moves each batch to a device, if it can while the loop works on the one before.
 
 It runs on the loop's thread, inside `next()`: only there is it known which batch comes next and on which stream it will
 be used. Starting a copy takes little time, and an error belongs to no other thread.
@@ -19,11 +19,13 @@ class Sent(ABC):
 
 
 class Transfer(ABC):
+    sends_ahead = False
     seconds_waited = 0.0  # for copies, by the loop or by its work on the device
     seconds_ahead = 0.0  # that `next()` spent waiting for the loop's own work, which is no fault of loading
 
     @abstractmethod
-    def send(self, batch: Any) -> Sent: ...
+    def send(self, batch: Any) -> Sent:
+        """With `sends_ahead` this may be a step early, and then mustn't run the user's code or change the batch."""
 
     def deliver(self, due: Reply, following: Reply | None) -> Any:
         """The due batch. The following one is started, so never more than these two are on their way."""
@@ -32,7 +34,7 @@ class Transfer(ABC):
         except Exception as error:
             errors.add_note(error, f"Caught {type(error).__name__} while moving the batch to its device.")
             raise
-        if following is not None and following.outcome == Outcome.BATCH:
+        if self.sends_ahead and following is not None and following.outcome == Outcome.BATCH:
             with ignoring(Exception):  # it is tried again, and raises, when it is due
                 self._start(following)
         return batch

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -15,8 +15,11 @@ from loaderpool._common import ignoring, show, tree
 from loaderpool._pipeline import Sent, Transfer
 
 from . import _accelerator, _private
+from ._pinning import is_plain
 
 _WITHOUT_STREAMS = "meta", "mps"
+# The libraries whose objects' `to` does nothing but copy their tensors, so that it may be called a step early.
+_ONLY_COPY = "torch.nn.utils.rnn.", "transformers.", "tensordict.", "torch_geometric."
 
 
 def check_device(value: Any) -> torch.device | None:
@@ -34,30 +37,49 @@ def needs_pinning(device: torch.device | None) -> bool:
     return device is not None and device.type not in _WITHOUT_STREAMS
 
 
-def make_transfer(device: torch.device) -> Transfer:
+def make_transfer(device: torch.device, has_workers: bool) -> Transfer:
     if device.type != "meta":
         device = _accelerator.find(device)
-    return _Direct(device) if device.type in _WITHOUT_STREAMS else _OnSideStream(_accelerator.Accelerator(device))
+    if device.type in _WITHOUT_STREAMS:
+        return _Direct(device)
+    return _OnSideStream(_accelerator.Accelerator(device), has_workers)
 
 
 @functools.lru_cache(maxsize=64)
 def _takes_non_blocking(kind: Any) -> bool:
+    if kind.to is torch.Tensor.to:
+        return True
     if kind.__name__ in ("PackedSequence", "BatchFeature"):  # which pass on all their arguments
         return True
     return inspect.isfunction(kind.to) and "non_blocking" in inspect.signature(kind.to).parameters
 
 
-def _move(batch: Any, copy_tensor: Callable[[torch.Tensor], Any], ask: Callable[[Any], Any]) -> Any:
+def _replace_movable(batch: Any, replace: Callable[[Any], Any]) -> Any:
     def convert(part: Any) -> Any:
-        if isinstance(part, torch.Tensor):
-            return copy_tensor(part)
-        if callable(getattr(type(part), "to", None)):
-            with ignoring(TypeError):  # some move in place, and without workers this may be the dataset's own
-                part = copy.copy(part)
-            return part if (moved := ask(part)) is None else moved
-        return NotImplemented
+        return replace(part) if callable(getattr(type(part), "to", None)) else NotImplemented
 
-    return tree.transform(batch, convert, (Mapping, Sequence))
+    return tree.transform(batch, convert, (Mapping, Sequence), apart=True)
+
+
+def _move(part: Any, device: torch.device, non_blocking: bool) -> Any:
+    kind: Any = type(part)
+    if not isinstance(part, torch.Tensor):
+        with ignoring(TypeError):  # some move in place, and without workers this may be the dataset's own
+            part = copy.copy(part)
+    moved = part.to(device, **{"non_blocking": True} if non_blocking and _takes_non_blocking(kind) else {})
+    return part if moved is None else moved
+
+
+def _only_copies(part: Any) -> bool:
+    to = type(part).to
+    if isinstance(part, torch.Tensor):
+        return part.is_cpu and to is torch.Tensor.to
+    return f"{getattr(to, '__module__', '')}.".startswith(_ONLY_COPY)
+
+
+def _modes() -> tuple[bool, bool]:
+    """Those that decide what kind of tensor a copy is."""
+    return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
 
 class _Arrived(Sent):
@@ -74,7 +96,7 @@ class _Direct(Transfer):
 
     def send(self, batch: Any) -> Sent:
         started = perf_counter()
-        moved = _move(batch, lambda tensor: tensor.to(self._device), lambda part: part.to(self._device))
+        moved = _replace_movable(batch, lambda part: _move(part, self._device, non_blocking=False))
         self.seconds_waited += perf_counter() - started
         return _Arrived(moved)
 
@@ -94,43 +116,75 @@ class _Results(TorchFunctionMode):
 
 
 class _Copying(Sent):
-    def __init__(self, transfer: "_OnSideStream", batch: Any, copied: Any, tensors: list[Any]) -> None:
-        self._transfer, self._batch, self._copied, self._tensors = transfer, batch, copied, tensors
+    def __init__(self, transfer: "_OnSideStream", batch: Any) -> None:
+        self._transfer, self.batch, self.modes = transfer, batch, _modes()
+        # By a part's id: the part, which keeps that id taken, and its copy, once for each place that it has.
+        self.copies: defaultdict[int, list[tuple[Any, Any]]] = defaultdict(list)
+        self.tensors: list[torch.Tensor] = []  # that the side stream made
+        self.copied: Any = None  # the event after them
 
     def receive(self) -> Any:
-        self._transfer.hand_over(self._copied, self._tensors)
-        return self._batch
+        if self.modes == _modes():
+            return self._transfer.finish(self)
+        self.copies.clear()
+        self.tensors.clear()
+        return self._transfer.send(self.batch).receive()
 
 
 class _OnSideStream(Transfer):
-    def __init__(self, accelerator: _accelerator.Accelerator) -> None:
+    """Plain copies from the CPU go on the side stream, and may start a step early.
+
+    All else moves when its batch is due, on the loop's stream, as if the loop had called `to`: a tensor that is on a
+    device, or the user's own `to`, may depend on anything that the loop has done or queued until then.
+    """
+
+    sends_ahead = True
+
+    def __init__(self, accelerator: _accelerator.Accelerator, has_workers: bool) -> None:
         self._accelerator, self._device = accelerator, accelerator.device
+        # Without workers, only plain tensors are known to be our own pinned copies. Anything else may hold a pinned
+        # buffer that the next batch refills, so its copy must be over before `next()` returns.
+        self._owns_all = has_workers
         self._wanted: deque[Any] = deque(maxlen=2)  # events at which the loop's stream came to the latest batches
         self._waits: deque[tuple[Any, Any]] = deque()  # such an event, and a copy that was unfinished then
 
     def send(self, batch: Any) -> Sent:
-        made: list[Any] = []
-        objects: list[Any] = []
+        sent, accelerator, parts = _Copying(self, batch), self._accelerator, []
 
-        def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
-            made.append(copied := self._accelerator.copy(tensor))
-            return copied
+        def note(part: Any) -> Any:
+            if is_plain(part) or (self._owns_all and _only_copies(part)):
+                parts.append(part)
+            return part
 
-        def ask(part: Any) -> Any:
-            kind: Any = type(part)
-            with _Results(made):
-                moved = part.to(self._device, **{"non_blocking": True} if _takes_non_blocking(kind) else {})
-            objects.extend([moved] if hasattr(type(moved), "record_stream") else [])
-            return moved
+        def start_copies() -> None:
+            for part in parts:
+                if isinstance(part, torch.Tensor):
+                    sent.tensors.append(moved := accelerator.copy(part))
+                else:
+                    with _Results(sent.tensors):
+                        moved = _move(part, self._device, non_blocking=True)
+                sent.copies[id(part)].append((part, moved))
+            sent.copied = accelerator.record_event()
 
         self._let_the_device_catch_up()
         started = perf_counter()
-        moved, copied = self._accelerator.on_side_stream(
-            lambda: (_move(batch, copy_tensor, ask), self._accelerator.record_event())
-        )
+        _replace_movable(batch, note)
+        accelerator.on_side_stream(start_copies)
         self.seconds_waited += perf_counter() - started
-        on_device = [part for tensor in made if tensor.device == self._device for part in _private.dense_parts(tensor)]
-        return _Copying(self, moved, copied, on_device + objects)
+        return sent
+
+    def finish(self, sent: _Copying) -> Any:
+        def take(part: Any) -> Any:
+            if copies := sent.copies[id(part)]:
+                return copies.pop()[1]
+            return _move(part, self._device, non_blocking=self._owns_all)
+
+        on_device = [tensor for tensor in sent.tensors if tensor.device == self._device]
+        self._hand_over(sent.copied, [part for tensor in on_device for part in _private.dense_parts(tensor)])
+        started = perf_counter()
+        moved = _replace_movable(sent.batch, take)
+        self.seconds_waited += perf_counter() - started
+        return moved
 
     def _let_the_device_catch_up(self) -> None:
         """A loop that only queues work would fill the device with batches that it has dropped but not yet used."""
@@ -139,7 +193,7 @@ class _OnSideStream(Transfer):
             self._wanted[0].synchronize()
             self.seconds_ahead += perf_counter() - started
 
-    def hand_over(self, copied: Any, tensors: list[Any]) -> None:
+    def _hand_over(self, copied: Any, tensors: list[Any]) -> None:
         while self._waits and all(event.query() for event in self._waits[0]):
             wanted, arrived = self._waits.popleft()
             self.seconds_waited += max(0.0, wanted.elapsed_time(arrived) / 1000)

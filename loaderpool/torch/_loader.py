@@ -273,7 +273,8 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         if (device := self._lp_device) is None:
             return plan
         make_stages = partial(pinning_for, device) if needs_pinning(device) else plan.make_stages
-        return replace(plan, make_stages=make_stages, make_transfer=partial(make_transfer, device))
+        has_workers = plan.source.options.num_workers > 0
+        return replace(plan, make_stages=make_stages, make_transfer=partial(make_transfer, device, has_workers))
 
     def _get_iterator(self) -> Any:
         """torch's own `__iter__` calls this, and a persistent iterator's `_reset`. Subclasses wrap it."""

@@ -2,6 +2,7 @@ import os
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from support import (
 
 from loaderpool import Loader, WorkerTimeoutError
 from loaderpool._native.leaves import copy_into
-from loaderpool._pipeline import Stage
+from loaderpool._pipeline import LockStage, Stage
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
@@ -62,14 +63,37 @@ def test_buffers_are_reused_but_never_while_held(workers):
     assert kilobytes("VmLck") == locked
 
 
-@WORKERS
-def test_the_thread_pins_ahead_of_next(workers):
+def test_the_thread_pins_ahead_of_next():
     pinned_on = []
-    iterator = iter(staged(lambda batch: pinned_on.append(pin_threads()), Made(9, image), num_workers=workers))
+    iterator = iter(staged(lambda batch: pinned_on.append(pin_threads()), Made(9, image), num_workers=2))
     next(iterator)
     assert eventually(lambda: len(pinned_on) >= 2, 5) and len(pin_threads()) == 1
     del iterator
     assert not pin_threads()
+
+
+@WORKERS
+def test_locking_changes_no_layout_and_parts_nothing(workers):
+    twice = np.arange(4)
+    crop = np.arange(120.0).reshape(4, 5, 6).transpose(2, 0, 1)[1:, 1:3, ::2]
+    sample = {"twice": [twice, {"again": twice}], "crop": crop, "wide": np.broadcast_to(twice, (9, 4))}
+    (plain,), (locked,) = (Loader([sample], None, num_workers=workers, pin_memory=pin) for pin in (False, True))
+    assert_same(locked, sample)
+    assert locked["twice"][0] is locked["twice"][1]["again"] and plain["twice"][0] is plain["twice"][1]["again"]
+    assert all(locked[key].strides == plain[key].strides for key in ("crop", "wide"))
+
+
+def test_a_view_with_gaps_keeps_the_order_of_its_axes():
+    crop = np.arange(120.0).reshape(4, 5, 6).transpose(2, 0, 1)[1:, 1:3, ::2]
+    locked = LockStage().process(crop)
+    assert_same(locked, crop)
+    assert locked.strides == crop.copy(order="K").strides and is_locked(locked.ctypes.data)
+
+
+def test_without_workers_a_held_batch_is_not_refilled_before_the_next_is_asked_for():
+    holder = types.SimpleNamespace(buffer=np.zeros(1))
+    loader = Loader(range(6), collate_fn=lambda rows: holder.buffer.fill(rows[0]) or holder, seed=0, pin_memory=True)
+    assert [batch.buffer[0] for batch in loader] == list(range(6))
 
 
 def test_another_thread_runs_during_a_copy():
@@ -91,7 +115,7 @@ def test_an_error_in_the_stage_reaches_next(workers):
     iterator = iter(staged(lambda value: 1 / int(value[0]) and value, Made(3), num_workers=workers))
     with pytest.raises(ZeroDivisionError) as caught:
         next(iterator)
-    assert "thread that pins" in full_text(caught.value) and len(list(iterator)) == 2
+    assert ("thread that pins" in full_text(caught.value)) == bool(workers) and len(list(iterator)) == 2
 
 
 def test_a_stuck_stage_does_not_delay_shutdown():

@@ -7,6 +7,7 @@ import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import gpu_checks
 import numpy as np
 import pytest
 import torch
@@ -95,7 +96,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(_accelerator, "find", find)
     monkeypatch.setattr(_accelerator, "Accelerator", lambda device: stand_in)
     monkeypatch.setattr(_pinning.PinStage, "enter_thread", lambda self: None)
-    monkeypatch.setattr(_pinning, "_pinned_like", torch.empty_like)
+    monkeypatch.setattr(_pinning, "_pinned_copy", torch.clone)
     yield stand_in
     for stream in stand_in.side, stand_in.usual, stand_in.other:
         stream.shutdown()
@@ -130,11 +131,10 @@ def test_the_stand_in_shows_a_flaw(gpu, flaw):
     assert (result.result()[0] < 0).all()
 
 
-@WORKERS
-def test_the_next_batch_is_copied_while_the_loop_works(gpu, workers, relayed):
+def test_the_next_batch_is_copied_while_the_loop_works(gpu, relayed):
     before = len(descendants())
-    iterator = iter(DataLoader(Made(16, image), 2, num_workers=workers, seed=0, device="cuda"))
-    assert gpu.workers_at_first_touch == before + workers and gpu.copies == 0
+    iterator = iter(DataLoader(Made(16, image), 2, num_workers=2, seed=0, device="cuda"))
+    assert gpu.workers_at_first_touch == before + 2 and gpu.copies == 0
     next(iterator)
     for step in range(2, 6):
         wait_until(lambda step=step: {step - 1, step} <= relayed.numbers)
@@ -196,9 +196,33 @@ class Graph:
         self.hidden, self.non_blocking = {"x": self.hidden["x"].to(device, copy=True)}, non_blocking
 
 
-def test_the_tensors_that_an_object_moves_itself_are_kept_safe_too(gpu):
-    (graph,) = DataLoader([0], collate_fn=lambda _: Graph(), device="cuda")
-    assert graph.non_blocking and id(graph.hidden["x"]) in gpu.recorded
+@WORKERS
+def test_an_object_moves_itself_when_it_is_due_on_the_loops_stream(gpu, workers, relayed, monkeypatch):
+    monkeypatch.setattr(Graph, "to", lambda _, device, non_blocking=False: (step, gpu.current, non_blocking))
+    iterator = iter(DataLoader(range(2), collate_fn=lambda _: Graph(), num_workers=workers, seed=0, device="cuda"))
+    wait_until(lambda: not workers or {0, 1} <= relayed.numbers)
+    for step in range(2):
+        assert next(iterator) == (step, gpu.usual, bool(workers))
+
+
+def test_the_tensors_that_a_librarys_object_moves_on_the_side_stream_are_kept_safe_too(gpu):
+    encoding = transformers.BatchEncoding({"ids": torch.ones(2)})
+    (moved,) = DataLoader([0], collate_fn=lambda _: encoding, num_workers=1, device="cuda")
+    assert id(moved["ids"]) in gpu.recorded
+
+
+def test_a_copy_that_was_started_in_other_modes_is_made_again(gpu, relayed):
+    iterator = iter(DataLoader(torch.ones(4, 3), num_workers=2, device="cuda"))
+    wait_until(lambda: {0, 1, 2, 3} <= relayed.numbers)
+    for inference in True, False, True, True:
+        with torch.inference_mode(inference):
+            assert next(iterator).is_inference() == inference
+    assert gpu.copies == 4 + 2
+
+
+@pytest.mark.parametrize(("check", "workers"), gpu_checks.ON_ANY_DEVICE)
+def test_as_when_the_loop_moves_torchs_batches(check, workers):
+    check(workers, "meta")
 
 
 def test_without_workers_the_datasets_own_objects_stay_where_they_are():
@@ -284,9 +308,26 @@ for step in range(100):
         copies.append(pixels.clone())
         del pixels
 torch.cuda.synchronize()
-assert (torch.cat(copies).cpu() == torch.arange(200)[:, None, None]).all() and "wait for copies" in str(loader.stats())
+assert (torch.cat([copy.cpu() for copy in copies]) == torch.arange(200)[:, None, None]).all()
+assert "wait for copies" in str(loader.stats())
 """
     )
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_gpu_batches_are_as_when_the_loop_moves_torchs(run):
+    run("import gpu_checks\nfor check, workers in gpu_checks.ON_CUDA: check(workers, 'cuda')", quiet=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two CUDA devices")
+def test_gpu_tensors_come_from_another_device(run):
+    run("""
+        import gpu_checks, torch
+        gpu_checks.tensors_that_are_on_a_gpu_already(0, "cuda:1")
+        assert torch.cuda.current_device() == 0
+    """)
 
 
 @pytest.mark.gpu
@@ -301,7 +342,7 @@ def collate(_):
     return dense.to_sparse(), dense.to_sparse_csr(), transformers.BatchEncoding({"ids": dense})
 iterator = iter(DataLoader(range(9), collate_fn=collate, num_workers=2, device=0))
 coo, csr, encoding = next(iterator)
-assert all(torch.equal(each.to_dense(), torch.eye(3, device=0)) for each in (coo, csr, encoding["ids"]))
+assert all(each.is_cuda and each.cpu().to_dense().equal(torch.eye(3)) for each in (coo, csr, encoding["ids"]))
 torch.cuda.set_per_process_memory_fraction(2**27 / torch.cuda.mem_get_info()[1])
 sizes = iter(DataLoader([1, 2**26, 1], None, collate_fn=torch.ones, seed=0, device=0))
 assert next(sizes).is_cuda

@@ -3,6 +3,7 @@
 import threading
 import weakref
 
+import gpu_checks
 import numpy as np
 import pytest
 import torch
@@ -17,23 +18,24 @@ WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
 @pytest.fixture
 def allocator(monkeypatch):
-    """Pretends that there is an accelerator, and records which thread uses it and what it is asked for."""
-    log = {"pinned": weakref.WeakValueDictionary(), "devices": []}
+    """Pretends that there is an accelerator, to torch's loader too, and records what it is asked for."""
+    log, empty_like = {"pinned": weakref.WeakValueDictionary(), "devices": []}, torch.empty_like
 
-    def unpinned(allocate):
-        def call(*args, pin_memory=False, **kwargs):
-            tensor = allocate(*args, **kwargs)
-            if pin_memory:
-                assert threading.current_thread().name == "loaderpool-pin"
-                log["pinned"][id(tensor)] = tensor
+    def allocate(model, pin_memory=False, **options):
+        tensor = empty_like(model, **options)
+        return log["pinned"].setdefault(tensor.data_ptr(), tensor) if pin_memory else tensor
+
+    def pin(tensor):
+        if tensor.is_pinned():
             return tensor
+        copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        return log["pinned"].setdefault(copy.data_ptr(), copy)
 
-        return call
-
-    for name in "empty", "empty_strided":
-        monkeypatch.setattr(torch, name, unpinned(getattr(torch, name)))
+    monkeypatch.setattr(torch, "empty_like", allocate)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor.data_ptr() in log["pinned"])
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(
         torch.accelerator,
         "current_device_index",
@@ -61,8 +63,8 @@ def test_tensors_come_from_the_allocator_and_hold_no_slab(allocator, workers):
     batches = list(loader)
     loader.close()
     assert [label for batch in batches for label in check_images(batch)] == list(range(40))
-    assert all(allocator["pinned"][id(tensor)] is tensor for batch in batches for tensor in batch)
-    assert slab_bytes() == 0 and allocator["devices"] == [(3, "loaderpool-pin")]
+    assert all(tensor.is_pinned() for batch in batches for tensor in batch)
+    assert slab_bytes() == 0 and allocator["devices"] == [(3, "loaderpool-pin")] * bool(workers)
     del batches
     assert not allocator["pinned"]
 
@@ -75,11 +77,16 @@ def test_layouts_containers_and_pin_memory_methods(allocator, workers):
         DataLoader([[plain, Custom()], Custom(False)], collate_fn=lambda b: b[0], num_workers=workers, pin_memory=True)
     )
     batch = next(iterator)
-    assert_same(batch, [plain, "pinned on loaderpool-pin"])
+    assert_same(batch, [plain, f"pinned on {'loaderpool-pin' if workers else 'MainThread'}"])
     assert batch[0]["pair"].left.stride() == last.stride()
     with pytest.raises(ZeroDivisionError) as caught:
         next(iterator)
-    assert "thread that pins" in full_text(caught.value)
+    assert ("thread that pins" in full_text(caught.value)) == bool(workers)
+
+
+@pytest.mark.parametrize(("check", "workers"), gpu_checks.PINNING)
+def test_as_with_torchs_loader(allocator, check, workers):
+    check(workers)
 
 
 @WORKERS
@@ -149,16 +156,6 @@ def test_a_new_validation_iterator_at_every_step_stays_flat(run):
     """)
 
 
-def test_the_thread_uses_one_torch_thread_and_leaves_the_loops_alone(allocator):
-    class Asks:
-        def pin_memory(self):
-            return torch.get_num_threads()
-
-    before = torch.get_num_threads()
-    assert list(DataLoader([0], collate_fn=lambda _: Asks(), pin_memory=True)) == [1]
-    assert torch.get_num_threads() == before
-
-
 def test_the_program_may_end_while_the_thread_is_inside_torch(run):
     run("""
         import threading, time, torch
@@ -185,15 +182,8 @@ def test_the_program_may_end_while_the_thread_is_inside_torch(run):
 
 @pytest.mark.gpu
 @needs_gpu
-@WORKERS
-def test_gpu_batches_are_pinned(workers, run):
-    run(
-        GPU_HEAD
-        + f"""
-batches = list(DataLoader(Made(8, image), 2, num_workers={workers}, pin_memory=True))
-assert len(batches) == 4 and all(tensor.is_pinned() for batch in batches for tensor in batch)
-"""
-    )
+def test_gpu_batches_are_pinned_as_by_torchs_loader(run):
+    run("import gpu_checks\nfor check, workers in gpu_checks.PINNING: check(workers)")
 
 
 @pytest.mark.gpu
@@ -209,7 +199,7 @@ for pixels, _ in DataLoader(Made(200, image), 2, num_workers={workers}, pin_memo
         torch.cuda._sleep(20_000_000)
         copies.append(pixels.to("cuda", non_blocking=True))
 stream.synchronize()
-assert (torch.cat(copies).cpu() == torch.arange(200)[:, None, None]).all()
+assert (torch.cat([copy.cpu() for copy in copies]) == torch.arange(200)[:, None, None]).all()
 """
     )
 

@@ -528,7 +528,7 @@ def test_a_pickling_error_names_the_attribute_that_pickle_stopped_at():
         iter(Loader(Made(1, holder), num_workers=1, worker_init_fn=abs, multiprocessing_context="spawn"))
 
 
-@pytest.mark.parametrize("options", [{"num_workers": 1}, {"threads_per_worker": 2}, {"pin_memory": True}])
+@pytest.mark.parametrize("options", [{"num_workers": 1}, {"threads_per_worker": 2}])
 @pytest.mark.fork
 def test_running_out_of_processes_or_threads_names_the_limit(options, run):
     run(f"""
