@@ -87,6 +87,8 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if report.skipped and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", "Only a GPU test may skip."
+    elif report.skipped and os.environ.get("LOADERPOOL_TEST_GPU"):
+        report.outcome, report.longrepr = "failed", f"LOADERPOOL_TEST_GPU is set, and it skipped: {report.longrepr}"
     return report
 
 
