@@ -23,17 +23,17 @@ def allocator(monkeypatch):
 
     def allocate(model, pin_memory=False, **options):
         tensor = empty_like(model, **options)
-        return log["pinned"].setdefault(tensor.data_ptr(), tensor) if pin_memory else tensor
+        return log["pinned"].setdefault(id(tensor), tensor) if pin_memory else tensor
 
     def pin(tensor):
         if tensor.is_pinned():
             return tensor
         copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-        return log["pinned"].setdefault(copy.data_ptr(), copy)
+        return log["pinned"].setdefault(id(copy), copy)
 
     monkeypatch.setattr(torch, "empty_like", allocate)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor.data_ptr() in log["pinned"])
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: id(tensor) in log["pinned"])
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(
