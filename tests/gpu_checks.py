@@ -155,7 +155,7 @@ def layouts_are_kept(workers, device=None):
         last = torch.arange(96).view(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
         views = [last, last[0].mT, last[:1, :, :1], torch.arange(9).unfold(0, 3, 1), torch.ones(0, 3)]
         with_gaps = [last[:, :, 1:3, 1:3], last[..., ::2], last.mT[:, 1:]]
-        return [PinsAndMoves(x) for x in views] + views + ([] if workers else with_gaps)
+        return [PinsAndMoves(x) for x in views] + views + with_gaps
 
     def look(batches):
         found[:] = tensors(next(batches))

@@ -30,6 +30,25 @@ class SpanError(ValueError):
     pass
 
 
+cdef void compact(char *to, lp_view *view, int64_t batch_size) noexcept:
+    """Copies it without gaps, and gives it the copy's strides. Its axes keep their order in memory."""
+    cdef lp_view ordered = view[0]
+    cdef int[32] axes
+    cdef int i, j
+    for i in range(view.ndim):
+        axes[i] = i
+    for i in range(view.ndim):
+        for j in range(i + 1, view.ndim):
+            # The stride of a broadcast axis, or of one with a single element, says nothing of the order.
+            if view.shape[i] > 1 and view.shape[j] > 1 and 0 < abs(view.strides[axes[i]]) < abs(view.strides[axes[j]]):
+                axes[i], axes[j] = axes[j], axes[i]
+        ordered.shape[i], ordered.strides[i] = view.shape[axes[i]], view.strides[axes[i]]
+    copy_out(to, &ordered, False, batch_size)
+    lp_view_set_contiguous(&ordered)
+    for i in range(view.ndim):
+        view.strides[axes[i]] = ordered.strides[i]
+
+
 @cython.final
 @cython.freelist(64)
 @cython.no_gc
@@ -99,7 +118,6 @@ cdef class Writer:
     cdef int write_at(self, char *base) except -1:
         cdef Span span
         cdef lp_view view
-        cdef bint dense
         cdef int64_t[ROW_HEAD] head
         cdef char *row = base + self.trailer.table
         for span in self.spans:
@@ -109,11 +127,10 @@ cdef class Writer:
                 or lp_view_bytes(&view) != span.size
             ):
                 raise RuntimeError("an array or tensor was resized while its batch was being pickled")
-            dense = lp_view_is_dense(&view)
-            if not span.in_place:
-                copy_out(base + span.offset, &view, dense, self.trailer.table)
-            if not dense:
-                lp_view_set_contiguous(&view)
+            if not lp_view_is_dense(&view):
+                compact(base + span.offset, &view, self.trailer.table)
+            elif not span.in_place:
+                copy_out(base + span.offset, &view, True, self.trailer.table)
             head[0], head[1], head[2], head[3] = span.code, span.offset, view.itemsize, view.ndim
             memcpy(row, head, sizeof(head))
             memcpy(row + sizeof(head), view.shape, 8 * view.ndim)
