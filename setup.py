@@ -34,7 +34,7 @@ MODULES = {
     "stack": ["copy"],
     "tables": ["copy", "gather"],
     "tasks": [],
-    "unshare": [],
+    "unshare": ["copy"],
 }
 
 

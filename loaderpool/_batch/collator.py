@@ -44,7 +44,7 @@ class Collator:
         reserve: Reserve,
         warn: Callable[[str], None],
     ) -> None:
-        self._collate_fn = collate_fn
+        self._collate_fn = framework().quicker(collate_fn)
         self._batched = batched
         self._reserve = reserve
         self._reuse = Reuse()

@@ -1,6 +1,7 @@
 """What the default collation loses without a word: keys that the first sample lacks, and values that don't fit."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ def find_loss(values: Sequence[Any], result: Any, path: tuple[Any, ...]) -> Loss
             find_loss([value[key] for value in values], result[key], (*path, key)) for key, _ in tree.children(first)
         )
         return next(filter(None, found), None)
-    if hasattr(result, "dtype") and len({getattr(value, "dtype", type(value)) for value in values}) > 1:
+    if hasattr(result, "dtype") and len({*map(getattr, values, repeat("dtype"), map(type, values))}) > 1:
         for row, value in enumerate(values):
             if _has_changed(value, result[row]):
                 kind = getattr(value, "dtype", type(value).__name__)

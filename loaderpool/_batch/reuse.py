@@ -73,12 +73,12 @@ class Unsharer:
         if self._stopped:
             return box[0]
         if self._watched is None:
-            return _unshare(box, None)
+            return unshare(box, framework, tree.snapshot, None)
         if len(self._watched) >= (_WATCHED if self._bytes < _MOST_CHECKED_BYTES else _FEWEST_WATCHED):
             watched, self._watched = self._watched, None
             self._stopped = self._were_needless(watched)
             return self.unshare(box)
-        batch = _unshare(box, pairs := list[list[Any]]())
+        batch = unshare(box, framework, tree.snapshot, pairs := list[list[Any]]())
         self._watched.append(pairs)
         self._bytes += sum(_size(copy) for copy, _ in pairs)
         return batch
@@ -92,11 +92,6 @@ class Unsharer:
         )
 
 
-def _unshare(box: list[Any], pairs: list[list[Any]] | None) -> Any:
-    library = framework()
-    return unshare(box, library.is_private, library.private_copy, tree.snapshot, pairs)
-
-
 def _is_dropped(pair: list[Any]) -> bool:
-    _unshare(pair, again := list[list[Any]]())
+    unshare(pair, framework, tree.snapshot, again := list[list[Any]]())
     return not again

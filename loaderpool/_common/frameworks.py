@@ -134,6 +134,10 @@ class Framework:
         """None unless `collate_fn` is the library's default."""
         return None
 
+    def quicker(self, collate_fn: Any) -> Any:
+        """A function that gives the same, if it is the library's default for single samples. Else itself."""
+        return collate_fn
+
     def reduce(self, value: Any) -> Any:
         """A pickler's `reducer_override`."""
         return NotImplemented

@@ -62,10 +62,11 @@ def _describe_numpy() -> Any:
 
 _SLOW_NUMPY = _numpy_access(lambda: np.random.get_state(legacy=False), np.random.set_state)
 _NUMPY = Access(_describe_numpy, _SLOW_NUMPY.set)
+_PYTHON = Access(twisters.describe_python, random.setstate)
 
 
 def global_generators() -> dict[str, Access]:
-    return {"random": Access(random.getstate, random.setstate), "numpy": _NUMPY, **framework().global_generators()}
+    return {"random": _PYTHON, "numpy": _NUMPY, **framework().global_generators()}
 
 
 def access(value: Any) -> Access | None:

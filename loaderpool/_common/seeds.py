@@ -4,7 +4,6 @@ What a seed gives is a promise, so none of the numbers here may ever change.
 """
 
 import random
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +11,6 @@ import numpy as np
 from loaderpool._native.keys import Permutation, derive
 
 from .frameworks import framework
-from .generators import preserved
 from .transform_seeds import find_seeders
 
 SHUFFLE, _BATCH, _SAMPLE, _WORKER, _SAMPLER, _STREAM, _BATCH_RNG = range(7)
@@ -75,10 +73,6 @@ class Seeds:
         """Of `rng()` for the sample at `place`, or else for the batch. None means the worker's own generator."""
         return None
 
-    def run_in_trainer(self, action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """Does a step of loading on the training loop's own thread."""
-        return action(*arguments)
-
 
 class KeyedSeeds(Seeds):
     """Every draw is a function of these four. If `sharded`, places count the samples of all ranks."""
@@ -102,7 +96,3 @@ class KeyedSeeds(Seeds):
         if place is None:
             return derive(self._seed, _BATCH_RNG, self._epoch, self._rank, number)
         return derive(self._seed, _SAMPLE, self._epoch, 0 if self._sharded else self._rank, place)
-
-    def run_in_trainer(self, action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        with preserved():
-            return action(*arguments)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 _WORDS = tuple(range(1000, 1624))
+_WORD = np.dtype(np.uint32).str
 _MARKER = 1234.5
 _SPARE = struct.Struct("@id")  # whether NumPy has the second of a pair of normal draws, and that draw
 _NUMPY_STATE = struct.Struct("@2496si")  # its words, and the position among them
@@ -60,6 +61,17 @@ def set_python(state: Any) -> None:
         _python_state[:], _python.gauss_next = state
 
 
+_described: tuple[Any, Any] = None, None
+
+
+def describe_python() -> Any:
+    """`random.getstate()`, which is the same object for as long as nothing is drawn."""
+    global _described
+    if (described := _described)[0] != (state := get_python()):
+        described = _described = state, random.getstate()
+    return described[1]
+
+
 @functools.lru_cache(1)
 def _state_of(bits: Any) -> memoryview | None:
     """The cache keeps `bits`, and so its memory, alive."""
@@ -84,5 +96,5 @@ def set_numpy(saved: tuple[Any, bytes, bytes]) -> None:
 def describe_numpy(saved: tuple[Any, bytes, bytes]) -> dict[str, Any]:
     """As `np.random.get_state(legacy=False)` does, with the array as its dtype and bytes."""
     (words, position), (has_spare, spare) = _NUMPY_STATE.unpack(saved[1]), _SPARE.unpack(saved[2])
-    state = {"key": (np.dtype(np.uint32).str, words), "pos": position}
+    state = {"key": (_WORD, words), "pos": position}
     return {"bit_generator": "MT19937", "state": state, "has_gauss": has_spare, "gauss": spare}

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from loaderpool._native.mailbox import Mailbox
@@ -9,7 +10,7 @@ class Runner:
 
     _fetchers: list[Any]
     _mailbox: Mailbox
-    _seeds: Any
+    _surround: Callable[[], AbstractContextManager[None]] | None  # each step of loading
     _scope: Any
     _loading: list[None]
     _import_watch: Any

@@ -24,6 +24,7 @@ class BatchMaker:
     _is_plain: bool  # no skipping, no threads and no `__getitems__`
     _may_substitute: bool
     _names_are_places: bool
+    _reseeds: bool  # `seeder` does anything
     def load(self, task: Task, indices: Any) -> Any: ...
     def load_by_shortcut(self, task: Task, indices: Any) -> Any: ...
     def _restart(self) -> None:

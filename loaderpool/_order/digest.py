@@ -11,9 +11,8 @@ from typing import Any
 
 from loaderpool._common import ignoring, raise_if_from_handler
 from loaderpool._native.indices import Indices
+from loaderpool._native.ledger import ABRIDGED, extend_by_long_key
 
-_LONG, _SPREAD = 16, 8  # of a key with more indices than the first, about so many as the second count
-_ABRIDGED = 1 << 32  # is set in the second number once there has been such a key
 
 
 def _plain(key: Any) -> Any:
@@ -37,21 +36,13 @@ def extend(digest: tuple[int, int], indices: Sequence[Any] | Indices) -> tuple[i
         raise_if_from_handler(error)
     of_keys = digest[1]
     with ignoring(ValueError, RecursionError, LookupError):
-        of_keys = zlib.crc32(_ENCODER.encode([indices[0], indices[-1]]).encode(), of_keys) | of_keys & _ABRIDGED
+        of_keys = zlib.crc32(_ENCODER.encode([indices[0], indices[-1]]).encode(), of_keys) | of_keys & ABRIDGED
     return _crc([len(indices)], digest[0]), of_keys
 
 
 def extend_by_key(digest: tuple[int, int], key: Any) -> tuple[int, int]:
     """For a batch of one key, which often holds many indices: the dataset then gathers them itself."""
-    if (type(key) in (list, tuple) or (hasattr(key, "tolist") and getattr(key, "ndim", 0) == 1)) and len(key) > _LONG:
-        some = key[:: len(key) // _SPREAD]
-        try:
-            of_keys = _crc(some.tolist() if hasattr(some, "tolist") else some, digest[1] + len(key))
-        except (TypeError, OverflowError) as error:
-            raise_if_from_handler(error)
-        else:
-            return _crc([1], digest[0]), of_keys | _ABRIDGED
-    return extend(digest, [key])
+    return extend_by_long_key(digest, key) or extend(digest, [key])
 
 
 def _crc(numbers: Any, start: int) -> int:
@@ -63,4 +54,4 @@ def _crc(numbers: Any, start: int) -> int:
 
 def matches(digest: tuple[int, int], saved: tuple[int, int]) -> bool:
     """A state of version 1 has no second number, and one from release 0.2.0 has another for long keys."""
-    return digest[0] == saved[0] and (saved[1] in (digest[1], 0) or saved[1] < _ABRIDGED <= digest[1])
+    return digest[0] == saved[0] and (saved[1] in (digest[1], 0) or saved[1] < ABRIDGED <= digest[1])

@@ -68,7 +68,7 @@ class RngLog:
         self._record |= {f"{step}/{name}": before[name] for name in watched}  # all, in case it is interrupted
         result = action()
         for name, generator in watched.items():
-            if generator.get() == before[name]:
+            if (now := generator.get()) is before[name] or now == before[name]:
                 self._record.pop(f"{step}/{name}", None)
         return result
 

@@ -75,8 +75,9 @@ class SamplerChain(list[Any]):
         """The numbers that a set_epoch may change, under whatever names the samplers keep them."""
         found = {}
         for depth, sampler in enumerate(self):
-            bases = type(sampler).__mro__ if hasattr(type(sampler), "set_epoch") else ()
-            setters: list[Any] = [vars(base).get("set_epoch") for base in bases]
+            if not (hasattr(sampler, "epoch") or hasattr(type(sampler), "set_epoch")):
+                continue
+            setters: list[Any] = [vars(base).get("set_epoch") for base in type(sampler).__mro__]
             for name in (
                 "epoch",
                 *(name for each in setters if hasattr(each, "__code__") for name in each.__code__.co_names),

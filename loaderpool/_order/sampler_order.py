@@ -135,7 +135,7 @@ class SamplerOrder(NumberedOrder):
         indices, batched = taken[0], self._inputs.batched
         if type(indices) is list or (batched and not (hasattr(indices, "__len__") and hasattr(indices, "__getitem__"))):
             return (batched and as_indices(indices)) or list(indices)
-        return indices.copy(order="K") if type(indices) is np.ndarray else tree.snapshot(indices)
+        return tree.snapshot(indices)
 
     def _with_snapshot(self, mark: Mark, first: bool, drew: bool) -> Mark:
         """A batch that drew from a global generator can be read again only in keyed mode, and only from the start."""

@@ -34,7 +34,7 @@ class InlinePool(Runner, Pool):
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
         self._clear()
-        self._seeds = starts[0].seeds
+        self._surround = generators.preserved if starts[0].seeds.repeatable else None
         self._fetchers = [make_fetcher(spec, Board(), None) for spec in self._specs]
         for fetcher, start in zip(self._fetchers, starts):
             self._run(fetcher, fetcher.begin, (start,))

@@ -43,7 +43,8 @@ class Fetcher(ABC):
 
     def begin(self, start: EpochStart) -> None:
         spec, self._seeds = self._spec, start.seeds
-        self._options = replace(spec.options, **start.options)
+        is_new = not start.options.items() <= vars(spec.options).items()
+        self._options = replace(spec.options, **start.options) if is_new else spec.options
         if start.seeds.repeatable or not self._worker_key:  # otherwise it runs on from epoch to epoch
             self.key_worker(start.seeds.base)
         warn = partial(Fetcher._warn, weakref.proxy(self))  # a cycle would keep the dataset alive

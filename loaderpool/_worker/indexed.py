@@ -61,7 +61,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
         )
         self._shortcut = CheckedShortcut.choose(self._dataset, self._options, self._collator, self._reserve)
         self._samples, self._may_substitute = self._dataset, self._options.shortcuts and self._getitems is None
-        self.seeder = start.seeds.for_batches(self._spec.roots)
+        self.seeder, self._reseeds = start.seeds.for_batches(self._spec.roots), start.seeds.repeatable
         self._loads = 0
         for message in bypass_warnings(self._dataset, self._getitems):
             self._warn(message)

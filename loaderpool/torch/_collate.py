@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_convert
 
 from . import _private
 
@@ -18,6 +19,7 @@ _SHIPPED = {
     str: "collate_str_fn",
     bytes: "collate_str_fn",
 }
+_UNCONVERTED = torch.Tensor, int, float, str, bool, bytes, type(None)
 
 
 def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -32,6 +34,16 @@ def _stack_like_stock_worker(batch: Sequence[torch.Tensor], *, collate_fn_map: A
     """torch's workers stack into a tensor of the first sample's dtype."""
     stacked, dtype = stack(batch), batch[0].dtype
     return stacked.to(dtype) if torch.can_cast(stacked.dtype, dtype) else stacked
+
+
+def convert(sample: Any) -> Any:
+    """`default_convert`, without its slow questions about the commonest types."""
+    kind = type(sample)
+    if kind is tuple or kind is list:
+        return [part if type(part) in _UNCONVERTED else convert(part) for part in sample]
+    if kind is dict:
+        return {key: part if type(part) in _UNCONVERTED else convert(part) for key, part in sample.items()}
+    return sample if kind in _UNCONVERTED else default_convert(sample)
 
 
 def _is_usual(key: Any) -> bool:

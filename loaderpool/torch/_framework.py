@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed
-from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate, default_convert
 
 from loaderpool._common import Access, Framework, Parts, Shortcut, Stacking, Substitute, TableOf
 
@@ -85,6 +85,9 @@ class TorchFramework(Framework):
         # Outside a worker, torch.stack keeps a channels-last layout, and that decides which kernels run.
         general = _collate.collate_contiguous if same_everywhere else default_collate
         return Stacking(general, True, not (in_worker or same_everywhere), _collate.customised_types)
+
+    def quicker(self, collate_fn: Any) -> Any:
+        return _collate.convert if collate_fn is default_convert else collate_fn
 
     def reduce(self, value: Any) -> Any:
         return _tensors.reduce(value)

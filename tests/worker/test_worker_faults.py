@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import select
 import signal
 import subprocess
@@ -92,7 +93,7 @@ def test_a_death_names_cause_stage_and_sample(action, number, code, has_stack, s
     assert f"DataLoader worker (pid {error.pid})" in str(error) and WHERE[stage] in str(error)
     assert (number.name if number else f"exit code {code}") in str(error)
     files = set(re.findall(r'File "(.*)"', str(error)))
-    assert bool(files) == has_stack and not any(file.startswith(PACKAGE) or "multiprocessing" in file for file in files)
+    assert bool(files) == has_stack and not any("/loaderpool/_" in file or "multiprocessing" in file for file in files)
     assert "in test_a_death" not in str(error)  # which the worker was forked from
     assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
     with pytest.raises(WorkerDiedError):  # and not a short epoch

@@ -6,7 +6,7 @@ from libc.errno cimport EBADF
 from libc.stdint cimport int64_t
 
 from loaderpool._native.clock cimport now
-from loaderpool._native.handlers cimport note_handlers_below
+from loaderpool._native.handlers cimport note_usual_handlers
 from loaderpool._native.memory cimport own_pid
 from loaderpool._native.scheduler cimport Scheduler
 from loaderpool._native.tasks cimport BATCH, ENDED, FAILED, Reply, Task
@@ -16,7 +16,6 @@ END = object()
 # Even with batches in hand, look this often for deaths and for workers that have run out of tasks.
 cdef double LOOK_EVERY = 0.001
 cdef list NOTHING = []
-cdef int FIRST_REAL_TIME_SIGNAL = 32
 
 
 cdef class Totals:
@@ -203,7 +202,7 @@ cdef class Stepper:
         cdef Flow flow = self._pipeline
         if flow is None or flow._pid != own_pid():
             self._check_usable()
-        note_handlers_below(FIRST_REAL_TIME_SIGNAL)
+        note_usual_handlers()
         with self._lock:
             try:
                 batch = self._prepare_watched() if self._is_watched and self._is_watched() else self._prepare()

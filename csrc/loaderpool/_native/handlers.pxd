@@ -1,3 +1,1 @@
-from libc.stdint cimport uint64_t
-
-cdef uint64_t note_handlers_below(int stop) except? 0
+cdef int note_usual_handlers() except -1

@@ -3,7 +3,7 @@
 A handler often takes itself off before it raises, so they are noted ahead of time, and never forgotten.
 """
 
-from libc.stdint cimport uint64_t
+from libc.signal cimport SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU
 
 from _signal import NSIG, getsignal
 from functools import partial
@@ -12,6 +12,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 cdef enum:
     MOST_WRAPPERS = 16
 
+cdef tuple USUAL = (SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU)
 cdef dict codes = {}  # by address, since equal code may be another function's
 
 
@@ -34,21 +35,24 @@ cdef note(handler):
             return
 
 
-cdef uint64_t note_handlers_below(int stop) except? 0:
-    """Sets bit n - 1 of the result if signal n has a handler."""
-    cdef uint64_t mask = 0
-    cdef int number
+cdef int note_usual_handlers() except -1:
+    """Quick enough for every batch."""
     ask = getsignal
-    for number in range(1, min(stop, 65)):
+    for number in USUAL:
         handler = ask(number)
         if callable(handler):
             note(handler)
-            mask |= <uint64_t>1 << (number - 1)
-    return mask
+    return 0
 
 
 def note_handlers():
-    return note_handlers_below(NSIG)
+    mask = 0
+    for number in range(1, min(NSIG, 65)):
+        handler = getsignal(number)
+        if callable(handler):
+            note(handler)
+            mask |= 1 << (number - 1)
+    return mask
 
 
 def is_handler(code):

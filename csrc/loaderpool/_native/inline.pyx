@@ -5,7 +5,7 @@ from loaderpool._native.tasks cimport BATCH, Reply, Task
 
 cdef class Runner:
     cdef public list _fetchers, _loading
-    cdef public object _mailbox, _seeds, _scope, _import_watch
+    cdef public object _mailbox, _surround, _scope, _import_watch
 
     cpdef _run(self, fetcher, action, tuple arguments):
         scope, watch = self._scope, self._import_watch
@@ -13,7 +13,10 @@ cdef class Runner:
         self._loading.append(None)
         try:
             scope.source, watch.on_this_thread = fetcher.rng, fetcher.seed_framework
-            return self._seeds.run_in_trainer(action, arguments)
+            if self._surround is None:
+                return action(*arguments)
+            with self._surround():
+                return action(*arguments)
         finally:
             scope.source, watch.on_this_thread = source, on_import
             self._loading.pop()

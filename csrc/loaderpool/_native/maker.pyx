@@ -13,7 +13,7 @@ cdef class BatchMaker:
     cdef public object seeder, _cursor, _collator, _reserve, _samples, _shortcut, _names
     cdef public dict _generators
     cdef public int64_t samples, _number, _place, _loads
-    cdef public bint _batched, _is_plain, _may_substitute, _names_are_places
+    cdef public bint _batched, _is_plain, _may_substitute, _names_are_places, _reseeds
 
     cpdef load_by_shortcut(self, Task task, indices):
         if self._shortcut is None or task.one_by_one or task.omit:
@@ -44,7 +44,8 @@ cdef class BatchMaker:
         return self._load_with_care(task, indices, listed)
 
     cpdef _restart(self):
-        self.seeder.seed(self._number)
+        if self._reseeds:
+            self.seeder.seed(self._number)
         self._generators = {}
         self._cursor.begin_batch()
         self._board.fields.phase = LP_FETCH

@@ -5,7 +5,9 @@ from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
-from loaderpool._native.leaves cimport FIRST_TENSOR, inspect, lp_view
+from loaderpool._native.leaves cimport (
+    FIRST_TENSOR, copy_out, empty_leaf, inspect, lp_view, lp_view_bytes, lp_view_set_contiguous,
+)
 
 import numpy as np
 from collections import UserDict
@@ -17,6 +19,7 @@ cnp.import_array()
 
 cdef enum:
     MAX_DEPTH = 64
+    SMALL_LEAF = 32768  # up to here, the calls around a copy cost more than the copy
 
 cdef object ndarray = np.ndarray
 cdef tuple containers = (dict, list, tuple, UserDict, bytearray)
@@ -30,7 +33,7 @@ cdef bint owns_its_memory(PyObject *array) noexcept:
 
 
 cdef class Walk:
-    cdef object is_private, copy_leaf, copy_other
+    cdef object framework, copy_other
     cdef dict copies
     cdef list pairs
 
@@ -70,12 +73,32 @@ cdef class Walk:
         elif kind is ndarray:
             result = self.noted(self.copy_other(value) if 0 in value.strides else value.copy(order="K"), value)
         elif inspect(value, &view) >= FIRST_TENSOR:
-            result = value if alone and self.is_private(value) else self.noted(self.copy_leaf(value), value)
+            if not (alone and self.framework().is_private(value)):
+                result = self.noted(self.copy_tensor(value), value)
         elif isinstance(value, containers):
             result = self.visit_other(value, alone, depth)
         if not alone:
             self.copies[<size_t>borrowed] = value, result
         return result
+
+    cdef copy_tensor(self, tensor):
+        cdef lp_view view, usual
+        cdef int axis, code
+        storage = tensor.untyped_storage()  # held, since another thread may give the tensor other memory meanwhile
+        cdef bint is_simple = not (tensor.__dict__ or storage.is_shared())
+        code = inspect(tensor, &view)
+        if code < FIRST_TENSOR:
+            return tensor
+        usual = view
+        lp_view_set_contiguous(&usual)
+        is_simple &= 0 < lp_view_bytes(&view) <= SMALL_LEAF
+        for axis in range(view.ndim):
+            is_simple &= view.strides[axis] == usual.strides[axis]
+        if not is_simple:
+            return self.framework().private_copy(tensor)
+        copy = empty_leaf(code, &usual)
+        copy_out(usual.data, &view, True, 0)
+        return copy
 
     cdef visit_other(self, value, bint alone, int depth):
         cdef Py_ssize_t i = 0
@@ -93,8 +116,7 @@ cdef class Walk:
         return self.noted(self.copy_other(value), value)
 
 
-def unshare(list box not None, is_private, copy_leaf, copy_other, list pairs):
+def unshare(list box not None, framework, copy_other, list pairs):
     cdef Walk walk = Walk.__new__(Walk)
-    walk.is_private, walk.copy_leaf, walk.copy_other, walk.copies = is_private, copy_leaf, copy_other, {}
-    walk.pairs = pairs
+    walk.framework, walk.copy_other, walk.copies, walk.pairs = framework, copy_other, {}, pairs
     return walk.visit(PySequence_Fast_ITEMS(box)[0], True, 0) if box else None
