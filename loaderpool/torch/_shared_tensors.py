@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import reduce_storage
 from loaderpool._common import ignoring
 from loaderpool._native.leaves import watch_shared
 
-from . import _private
+from . import _mapped_tensors, _private
 
 _FileId = tuple[int, int] | str  # a device and inode or, under the file_system strategy, a name
 
@@ -52,21 +52,21 @@ def shared_files() -> dict[_FileId, int]:
 def noting_moves() -> Iterator[None]:
     before = _open_files()
     try:
-        yield
+        with _mapped_tensors.made_picklable():
+            yield
     finally:
         _moved_by_spawn.update(_open_files().keys() - before.keys())
 
 
 def _file_of(storage: torch.UntypedStorage) -> _FileId:
-    try:
+    with ignoring(RuntimeError):  # it has a name and no descriptor
         return _identify(_private.shared_fd(storage))
-    except RuntimeError:  # it has a name and no descriptor
-        return str(_private.shared_name(storage)[1].decode())
+    return str(_private.shared_name(storage)[1].decode())
 
 
 def was_shared_by_user(storage: Any) -> bool:
     """In a worker, that means before it started: what it shares itself may be a buffer that it reuses."""
-    if not storage.is_shared():
+    if not storage.is_shared() or _mapped_tensors.maps_a_file(storage):
         return False
     return _file_of(storage) not in _moved_by_spawn if _inherited is None else _file_of(storage) in _inherited
 

@@ -12,7 +12,7 @@ import torch
 from loaderpool._common import ignoring
 from loaderpool._native.leaves import is_leaf, overlaps, use_torch
 
-from . import _private, _shared_tensors
+from . import _mapped_tensors, _private, _shared_tensors
 
 _SHARED_WITH_NUMPY = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -79,10 +79,13 @@ def _own_recipe(tensor: torch.Tensor) -> Any:
 def reduce_to_buffer(value: Any, on_shared: Callable[[Any], None]) -> Any:
     """Each storage travels once, however many views it has. Plain pickle would copy it for each."""
     if isinstance(value, torch.Tensor):
+        if _mapped_tensors.maps_a_nameless_file(value):
+            on_shared(value.untyped_storage())
+            return _own_recipe(value.as_subclass(torch.Tensor))
         return _own_recipe(value) if value.device.type == "cpu" else NotImplemented
     if not (isinstance(value, torch.UntypedStorage) and value.device.type == "cpu" and value.nbytes()):
         return reduce(value)
-    if _shared_tensors.was_shared_by_user(value):
+    if _shared_tensors.was_shared_by_user(value) or value.filename is not None:  # only a shared map has the name
         on_shared(value)
     return _storage_over, (pickle.PickleBuffer(bytes_of(value)),)
 
