@@ -17,7 +17,7 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -
     except TypeError:
         raise _WrongType(f"{name} should be an integer, but got {name}={reprlib.repr(value)}") from None
     if number < least:
-        wanted = "a positive integer value" if least == 1 else "non-negative"
+        wanted = {0: "non-negative", 1: "a positive integer value"}.get(least, f"at least {least}")
         raise ValueError(f"{name} should be {wanted}, but got {name}={number}")
     if number > most:
         raise ValueError(f"{name} should be at most {most}, but got {name}={number}")

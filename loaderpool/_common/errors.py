@@ -12,6 +12,8 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any
 
+from .thread_limits import limits_on_threads
+
 log = logging.getLogger("loaderpool")
 
 _NOT_THE_USERS = ("loaderpool.", "torch.utils.data.dataloader", "contextlib", "accelerate.", "torch.optim.")
@@ -153,9 +155,10 @@ def explain_limit(error: BaseException) -> None:
             "see also vm.overcommit_memory and vm.max_map_count. Use smaller batches or fewer workers."
         )
     elif number == errno.EAGAIN or (type(error) is RuntimeError and str(error) == "can't start new thread"):
+        if any("`ulimit" in str(note) for note in getattr(error, "__notes__", ())):  # from the process that failed
+            return
         note = (
-            f"If a process or thread couldn't start: `ulimit -u` (RLIMIT_NPROC) is {_limit(resource.RLIMIT_NPROC)}, "
-            "and a container has its pids.max. Raise it, or use fewer workers or threads."
+            f"If a process or thread couldn't start: {limits_on_threads()}. Raise it, or use fewer workers or threads."
         )
     else:
         return

@@ -40,3 +40,16 @@ def test_persistent_workers_honour_a_changed_number_of_workers_or_threads():
     with Loader(dataset, 4, num_workers=1, persistent_workers=True) as loader:
         for loader.threads_per_worker, threads in (1, 0), (3, 3), (2, 2), (1, 0):
             assert set(flat(loader)) == {threads}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "wanted"),
+    [
+        ("seed", -(2**63) - 1, f"at least {-(2**63)}"),
+        ("max_skips", -1, "non-negative"),
+        ("batch_size", 0, "a positive"),
+    ],
+)
+def test_a_number_that_is_too_low_is_told_its_real_bound(name, value, wanted):
+    with pytest.raises(ValueError, match=f"{name} should be {wanted}"):
+        Loader([1], **{name: value})

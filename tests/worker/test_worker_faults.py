@@ -543,3 +543,19 @@ def test_running_out_of_processes_or_threads_names_the_limit(options, run):
             list(Loader(Made(2), **{options}))
         assert "`ulimit -u` (RLIMIT_NPROC) is 1" in full_text(caught.value)
     """)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.fork
+def test_threads_without_room_for_their_stacks_name_that_limit(workers, run):
+    run(f"""
+        import resource, pytest
+        from loaderpool import Loader
+        from support import Made, full_text, kilobytes
+        list(Loader(Made(2), num_workers={workers}))
+        resource.setrlimit(resource.RLIMIT_AS, (most := (kilobytes("VmPeak") << 10) + (100 << 20), most))
+        with pytest.raises(RuntimeError, match="can't start new thread") as caught:
+            list(Loader(Made(128), 128, num_workers={workers}, threads_per_worker=128))
+        text = full_text(caught.value)
+        assert f"`ulimit -v` (RLIMIT_AS) is {{most}}" in text and "ulimit -u" not in text, text
+    """)
