@@ -56,6 +56,10 @@ class Substitute(ABC):
     name: str
 
     @abstractmethod
+    def start_batch(self) -> None:
+        """The program has run since the last batch, and may have patched what this stands in for."""
+
+    @abstractmethod
     def __getitem__(self, index: Any) -> Any: ...
 
     @abstractmethod

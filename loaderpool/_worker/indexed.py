@@ -104,12 +104,15 @@ class IndexedFetcher(BatchMaker, Fetcher):
         def before_sample(offset: int) -> None:
             self._board.phase, self._cursor.offset = FETCH, offset
 
+        if self._samples is not self._dataset:
+            self._samples.start_batch()
+            return
         self._may_substitute = False
         # Only the stacker can be given a Deferred, and threads had better do their own writing.
         stacks = self._collator.stacking is not None and not self._collator.is_customised(())
         defer = stacks and self._options.threads_per_worker == 1
         if (found := choose_substitute(self._dataset, listed, defer, before_sample, self.note)) is not None:
-            self._samples = found
+            self._samples, self._may_substitute = found, True  # so that each batch comes here
             if self._getitems is not None:
                 self._get_samples = lambda indices: [found[index] for index in indices]
 

@@ -29,6 +29,9 @@ LOADER_SETTINGS = (
     *("_index_sampler", "_IterableDataset_len_called"),
 )
 HOOKS = "_forward_hooks", "_forward_pre_hooks"  # attributes of a module
+PYTREE = "torch.utils._pytree"  # whose functions torchvision imports
+MODULE_CALL = "_wrapped_call_impl"  # the function that is a module's `__call__`
+MODULE_CALLEE = "_call_impl"  # and the method that it calls
 
 
 class Missing(AttributeError):

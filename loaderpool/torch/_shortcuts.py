@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,49 @@ from loaderpool._common import Shortcut, Substitute, TableOf, generators
 from loaderpool._native.leaves import is_leaf
 from loaderpool._native.tables import Columns, Concatenation, Selection
 
-from ._unpatched import Locator, is_unpatched
+from ._unpatched import Locator, Originals, is_defined_as, is_unpatched, resolve
 
 _BLOCK = 1 << 16
+_INDEXING = Originals.listed({"torch:Tensor": "__getitem__"})
+_SHUFFLING = Originals.listed({
+    "torch": "randperm empty",
+    "torch:Tensor": "tolist numpy random_ item __getitem__",
+    "torch.utils.data.sampler": "torch=torch",
+})  # fmt: skip
+# The shortcut runs these too, but more often than the ordinary way does.
+_FORMATTING = Originals.listed({
+    "datasets.arrow_dataset": "query_table=datasets.formatting.formatting:query_table "
+    "format_table=datasets.formatting.formatting:format_table get_formatter=datasets.formatting:get_formatter",
+    "datasets.features.features:Features": "decode_batch",
+    "datasets.formatting.formatting": "_query_table _query_table_with_indices_mapping",
+    "datasets.formatting.formatting:NumpyArrowExtractor": "extract_batch _arrow_array_to_numpy",
+    "datasets.formatting.formatting:PythonFeaturesDecoder": "decode_batch",
+    "datasets.formatting.torch_formatter:TorchFormatter": "__call__ format_batch recursive_tensorize "
+    "_recursive_tensorize _tensorize _consolidate",
+    "torch:Tensor": "__getitem__",
+})  # fmt: skip
 
 
 def table_of(dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | None:
     kind = type(dataset)
-    if kind is torch.Tensor:
-        return TableOf(Columns(lambda: (dataset,)), None, "a tensor")
-    if kind not in (TensorDataset, Subset, ConcatDataset) or not is_unpatched(dataset, "__getitem__", "__getitems__"):
+    if kind not in (torch.Tensor, TensorDataset, Subset, ConcatDataset):
         return None
+    names = ["__getitem__", "__getitems__", *["__len__"] * (kind is ConcatDataset)]
+    if not (is_unpatched(dataset, *names) and _INDEXING.are_intact()):
+        return None
+    # A Watch would add a fifth to the time of a small batch.
+    methods = attrgetter(*(name for name in names if hasattr(kind, name)))
+    were = methods(kind)
+    if kind is torch.Tensor:
+        return TableOf(Columns(lambda: (dataset,) if methods(kind) == were else ()), None, "a tensor")
     if kind is TensorDataset:
-        return TableOf(Columns(lambda: dataset.tensors), (), "a TensorDataset")
+        return TableOf(Columns(lambda: dataset.tensors if methods(kind) == were else ()), (), "a TensorDataset")
     if kind is Subset:
         if (found := inner(whole := dataset.dataset)) is None:
             return None
-        chosen = Selection(lambda: dataset.indices if dataset.dataset is whole else None, found.table)
+        chosen = Selection(
+            lambda: dataset.indices if dataset.dataset is whole and methods(kind) == were else None, found.table
+        )
         return TableOf(chosen, found.keys, f"a Subset of {found.name}")
     parts, ends, tables = list(dataset.datasets), list(dataset.cumulative_sizes), list[TableOf]()
     for part in parts:
@@ -37,7 +64,7 @@ def table_of(dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | 
         tables.append(found)
 
     def is_unchanged() -> bool:
-        return bool(dataset.cumulative_sizes == ends and dataset.datasets == parts)
+        return bool(methods(kind) == were and dataset.cumulative_sizes == ends and dataset.datasets == parts)
 
     return TableOf(
         Concatenation(is_unchanged, [each.table for each in tables], ends), tables[0].keys, "a ConcatDataset"
@@ -51,16 +78,18 @@ class WholeColumns(Shortcut):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+        self._methods = Originals.of(dataset, "__getitem__", "__getitems__", "_getitem")
 
     @staticmethod
     def suits(dataset: Any) -> bool:
         kind = type(dataset)
-        return (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset") and (
-            is_unpatched(dataset, "__getitem__", "__getitems__") and dataset.format["type"] == "torch"
-        )
+        is_table = (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset")
+        return is_table and dataset.format["type"] == "torch" and _has_its_own_formatter()
 
     def make(self, indices: Any, reserve: Any) -> Any:
         if not self._is_numeric or self._dataset.format["type"] != "torch":
+            return None
+        if not (self._methods.are_intact() and _FORMATTING.are_intact()):
             return None
         columns = self._dataset[list(indices)]
         if all(
@@ -76,12 +105,17 @@ class WholeColumns(Shortcut):
         return not any(getattr(feature, "decode", False) for feature in self._dataset.features.values())
 
 
+def _has_its_own_formatter() -> bool:
+    registered = resolve("datasets.formatting:_FORMAT_TYPES")["torch"]
+    return is_defined_as(registered, "datasets.formatting.torch_formatter", "TorchFormatter")
+
+
 def substitute(dataset: Any, indices: Any, defer: bool) -> Substitute | None:
     locator = Locator()
     if any(type(locator.locate(dataset, i)[0]).__module__.startswith("torchvision.datasets.") for i in indices):
         from ._images.datasets import FusedImages
 
-        return FusedImages(dataset, locator, defer)
+        return FusedImages(dataset, defer)
     return None
 
 
@@ -92,7 +126,9 @@ def index_blocks(sampler: Any) -> Iterator[Any] | None:
     if type(sampler) is SequentialSampler:
         size = len(sampler.data_source)
         return (np.arange(start, min(start + _BLOCK, size)) for start in range(0, size, _BLOCK))
-    return _permutations(sampler) if not sampler.replacement and _permutes_as_we_know() else None
+    if sampler.replacement or not (is_unpatched(sampler, "num_samples") and _SHUFFLING.are_intact()):
+        return None
+    return _permutations(sampler) if _permutes_as_we_know() else None
 
 
 def _permutations(sampler: RandomSampler) -> Iterator[Any]:

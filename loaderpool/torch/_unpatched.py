@@ -1,36 +1,147 @@
-"""Telling whether an object of a library's still does what that library wrote."""
+"""Telling whether a library still runs the functions that it wrote.
+
+A function is known by the file and name of its code, which `functools.wraps` doesn't copy. So nothing has to be
+remembered from before the program could patch it. In doubt a function counts as patched, which only costs speed.
+"""
 
 import bisect
+import builtins
+import pkgutil
 import sys
-from types import FunctionType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from operator import attrgetter, itemgetter
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, Subset
+
+from loaderpool._common import errors, ignoring
+
+from . import _private
+
+PLAIN_SEQUENCES = frozenset({list, tuple, range, np.ndarray, torch.Tensor})  # indexing them runs no code of the user's
+
+_Finding = tuple[Any, list[str], bool]  # a module, class or object, some of its names, and whether all are unpatched
+
+
+def is_defined_as(value: Any, module: str, qualified_name: str) -> bool:
+    if type(value) is FunctionType:
+        return (
+            value.__code__.co_filename == getattr(sys.modules.get(module), "__file__", None)
+            and value.__code__.co_name == qualified_name.rpartition(".")[2]
+            and value.__qualname__ == qualified_name
+        )
+    if type(value) is BuiltinFunctionType or isinstance(value, type):
+        return (value.__module__, value.__name__) == (module, qualified_name)
+    return False
+
+
+def _is_own(owner: Any, name: str) -> bool:
+    """Whether a module or class has nothing of that name, or what its own source defines."""
+    if isinstance(owner, ModuleType):
+        return name not in vars(owner) or is_defined_as(vars(owner)[name], owner.__name__, name)
+    if (holder := next((kind for kind in owner.__mro__ if name in vars(kind)), None)) is None:
+        return True
+    member = vars(holder)[name]
+    if type(member) in (MethodDescriptorType, WrapperDescriptorType):
+        return member.__name__ == name and issubclass(holder, member.__objclass__)
+    if type(member) in (staticmethod, classmethod, property):
+        member = member.fget if type(member) is property else member.__func__
+    defined = _private.MODULE_CALL if (holder, name) == (torch.nn.Module, "__call__") else name
+    return is_defined_as(member, holder.__module__, f"{holder.__qualname__}.{defined}")
 
 
 def is_unpatched(value: Any, *methods: str) -> bool:
-    """Whether each of the methods that it has is still the one in the file of the class that has it."""
-    for name in methods:
-        if name in vars(value):
-            return False
-        if (owner := next((kind for kind in type(value).__mro__ if name in vars(kind)), None)) is not None:
-            method = getattr(vars(owner)[name], "__func__", vars(owner)[name])
-            if (
-                type(method) is not FunctionType
-                or method.__code__.co_filename != sys.modules[owner.__module__].__file__
-            ):
+    """Whether each of the methods that it has is still the one that its class, or a base, defines."""
+    return all(name not in vars(value) and _is_own(type(value), name) for name in methods)
+
+
+class Watch:
+    """Tells whether some attributes are still as they were, quickly enough to be asked for every sample."""
+
+    def __init__(self, places: Iterable[tuple[Any, Iterable[str]]]) -> None:
+        self._getters: list[tuple[Callable[[Any], Any], Any]] = []
+        self._absent: list[tuple[Any, str]] = []
+        for owner, names in places:
+            self._absent += [(owner, name) for name in names if not hasattr(owner, name)]
+            if present := [sys.intern(name) for name in names if hasattr(owner, name)]:
+                is_module = isinstance(owner, ModuleType)
+                self._getters += [(itemgetter(*present), vars(owner)) if is_module else (attrgetter(*present), owner)]
+        self._were = [get(owner) for get, owner in self._getters]
+
+    def is_unchanged(self) -> bool:
+        for owner, name in self._absent:
+            if hasattr(owner, name):
                 return False
-    return True
+        try:
+            return [get(owner) for get, owner in self._getters] == self._were
+        except (AttributeError, KeyError) as error:  # `ignoring` would take longer than all the rest
+            if errors.from_signal_handler(error):
+                raise
+            return False
+
+
+class Originals:
+    """Functions that a shortcut stands in for. They are examined again whenever one has been replaced."""
+
+    def __init__(self, examine: Callable[[], Iterable[_Finding]]) -> None:
+        self._examine = examine
+        self._latest: tuple[Watch, bool] | None = None
+
+    @classmethod
+    def of(cls, value: Any, *methods: str) -> "Originals":
+        return cls(lambda: [(value, list(methods), is_unpatched(value, *methods))])
+
+    @classmethod
+    def listed(cls, table: Mapping[str, str]) -> "Originals":
+        """Each key is a module or `module:Class`, and its value has the names that are used from there.
+
+        `name=module` or `name=module:function` is one that it imports. What the installed version lacks is left out.
+        """
+        return cls(partial(_examine_table, table))
+
+    def are_intact(self) -> bool:
+        if (latest := self._latest) is None or not latest[0].is_unchanged():
+            findings = list(self._examine())
+            latest = self._latest = Watch(each[:2] for each in findings), all(each[2] for each in findings)
+        return latest[1]
+
+
+def resolve(path: str) -> Any:
+    """None if the installed version has no such thing."""
+    with ignoring(ImportError, AttributeError):
+        return pkgutil.resolve_name(path if ":" in path else f"{path}:")
+    return None
+
+
+def _examine_table(table: Mapping[str, str]) -> Iterator[_Finding]:
+    for path, words in table.items():
+        if (owner := resolve(path)) is not None:
+            sources = dict(word.partition("=")[::2] for word in words.split())
+            names = [name for name in sources if hasattr(owner, name) or name in vars(builtins)]
+            is_real = isinstance(owner, ModuleType | type)  # and not a mock
+            yield owner, names, is_real and all(_is_from(owner, name, sources[name]) for name in names)
+
+
+def _is_from(owner: Any, name: str, source: str) -> bool:
+    if not source:
+        return _is_own(owner, name)
+    module, _, function = source.partition(":")
+    value = getattr(owner, name)
+    return is_defined_as(value, module, function) if function else value is sys.modules.get(module)
 
 
 class Locator:
-    """Finds a sample under any nesting of `Subset` and `ConcatDataset`. It lasts for one epoch."""
+    """Finds a sample under any nesting of `Subset` and `ConcatDataset`. It looks for patches only once."""
 
     def __init__(self) -> None:
         self._unpatched: dict[int, Any] = {}
 
     def locate(self, dataset: Any, index: Any) -> tuple[Any, Any]:
-        """The dataset that has the sample, and its index there."""
+        """The dataset that has the sample, and its index there. It stops where going on would run the user's code."""
         while (kind := type(dataset)) is Subset or kind is ConcatDataset:
             if id(dataset) not in self._unpatched:
                 if not is_unpatched(dataset, "__getitem__", "__getitems__"):
@@ -39,8 +150,10 @@ class Locator:
             if isinstance(index, list):
                 break
             if kind is Subset:
-                dataset, index = dataset.dataset, dataset.indices[index]
-            elif index < 0:
+                if type(indices := dataset.indices) not in PLAIN_SEQUENCES:
+                    break
+                dataset, index = dataset.dataset, indices[index]
+            elif index < 0 or type(dataset.datasets) not in PLAIN_SEQUENCES:
                 break
             else:
                 part = bisect.bisect_right(ends := dataset.cumulative_sizes, index)

@@ -1,7 +1,9 @@
 """Each shortcut against torch's own loader."""
 
+import functools
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -200,3 +202,31 @@ def test_overlapping_epochs_give_the_same_tensors_and_states():
             return [(batch, loader.state_dict(), loader.last_batch.epoch) for _ in range(3) for batch in loader]
 
     assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replace"),
+    [
+        (stock.Subset, "__getitems__", lambda old: functools.wraps(old)(lambda self, rows: old(self, rows[:3]))),
+        (stock.TensorDataset, "__getitem__", lambda old: lambda self, row: old(self, row % 5)),
+        (torch.Tensor, "__getitem__", lambda old: lambda self, row: old(self, 0 if row == 7 else row)),
+        (stock.RandomSampler, "__iter__", lambda old: stock.SequentialSampler.__iter__),
+        (torch.Tensor, "tolist", lambda old: lambda self: old(self)[::-1]),
+    ],
+)
+def test_a_patch_between_epochs_is_honoured(owner, name, replace):
+    def run(kind):
+        torch.manual_seed(0)
+        loader = kind(stock.Subset(stock.TensorDataset(torch.arange(16)), range(16)), 4, True)
+        first = list(loader)
+        with mock.patch.object(owner, name, replace(getattr(owner, name))):
+            return first + list(loader)
+
+    assert_same(run(DataLoader), run(stock.DataLoader))
+
+
+def test_a_table_that_is_patched_in_mid_epoch_is_honoured_without_workers(monkeypatch):
+    batches = iter(DataLoader(stock.TensorDataset(torch.arange(4)), 2))
+    next(batches)
+    monkeypatch.setattr(stock.TensorDataset, "__getitem__", lambda self, index: (-index,))
+    assert next(batches)[0].tolist() == [-2, -3]

@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import timm.data
@@ -16,7 +17,7 @@ from torchvision.transforms import v2
 
 from loaderpool._native import pictures
 from loaderpool.torch import fuse
-from loaderpool.torch._images import draws, pillow
+from loaderpool.torch._images import draws, originals, pillow
 from loaderpool.torch._images.fused import Fused
 
 FILE = encoded(photo(200, 150))
@@ -114,6 +115,7 @@ def test_without_the_library_pillow_decodes(monkeypatch):
 def test_a_pillow_that_resizes_otherwise_does_so_itself(monkeypatch, request):
     resize = Image.Image.resize
     monkeypatch.setattr(Image.Image, "resize", lambda *arguments: resize(*arguments).point(lambda value: value ^ 1))
+    monkeypatch.setattr(originals.COMMON, "are_intact", lambda: True)  # as if that were its own
     pillow.resize_order.cache_clear()
     request.addfinalizer(pillow.resize_order.cache_clear)
     assert_alike(transform := training(), fused := fuse(transform))
@@ -231,3 +233,28 @@ def test_a_large_image_is_read_in_strips():
     for mode in "RGB", "L":
         image = photo(1200, 1000).convert(mode)
         assert described(fuse(transform)(image)) == described(transform(image))
+
+
+class Unseekable(io.RawIOBase):
+    def __init__(self, data):
+        self.readinto = io.BytesIO(data).readinto
+
+
+class FileLike:
+    """Only what Pillow asks for. It has no class in common with a file."""
+
+    def __init__(self, data):
+        file = io.BytesIO(data)
+        self.read, self.seek, self.tell = lambda size: file.read(size), file.seek, file.tell
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_an_open_file_is_read_as_pillow_reads_it(format, tmp_path):
+    (path := tmp_path / "image").write_bytes(data := encoded(photo(200, 150), format))
+    fused, expected = fuse(transform := training()), outcome(lambda: transform(opened(data)))
+    with path.open("rb") as buffered, path.open("rb", buffering=0) as raw:
+        for file in buffered, raw, io.BytesIO(data), FileLike(data):
+            file.seek(7)
+            assert outcome(partial(fused, file)) == outcome(partial(fused, file)) == expected, file
+        assert not (buffered.closed or raw.closed)
+    assert outcome(lambda: fused(Unseekable(data))) == expected

@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderpool._common import Substitute
-from loaderpool.torch._unpatched import Locator, is_unpatched
+from loaderpool._batch import SharedList
+from loaderpool._common import Substitute, errors
+from loaderpool.torch._unpatched import PLAIN_SEQUENCES, Locator, Originals
 
+from . import originals
 from .fused import Fused
 
-Load = Callable[[Fused], Any]
+Load = Callable[[Fused], Any]  # NotImplemented leaves the sample to the dataset
+Reader = Callable[[Any, Any], tuple[Load, Any] | None]
+
+_PLAIN = PLAIN_SEQUENCES | {np.memmap, SharedList}
 
 
 def _from_folder(dataset: Any, index: Any) -> tuple[Load, Any] | None:
@@ -21,7 +26,7 @@ def _from_folder(dataset: Any, index: Any) -> tuple[Load, Any] | None:
     loader, backend = dataset.loader, sys.modules["torchvision"].get_image_backend()
     if loader not in (folder.default_loader, folder.pil_loader) or backend != "PIL":
         return None
-    if not loader.__code__.co_filename == folder.pil_loader.__code__.co_filename == folder.__file__:  # patched
+    if not (type(dataset.samples) in _PLAIN and originals.jpeg_is_intact()):
         return None
     path, target = dataset.samples[index]
 
@@ -33,6 +38,8 @@ def _from_folder(dataset: Any, index: Any) -> tuple[Load, Any] | None:
 
 
 def _from_cifar(dataset: Any, index: Any) -> tuple[Load, Any] | None:
+    if type(dataset.data) not in _PLAIN or type(dataset.targets) not in _PLAIN:
+        return None
     pixels = dataset.data[index]
     if type(pixels) is not np.ndarray or pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
         return None
@@ -40,6 +47,8 @@ def _from_cifar(dataset: Any, index: Any) -> tuple[Load, Any] | None:
 
 
 def _from_mnist(dataset: Any, index: Any) -> tuple[Load, Any] | None:
+    if type(dataset.data) not in _PLAIN or type(dataset.targets) not in _PLAIN:
+        return None
     pixels = dataset.data[index]
     if type(pixels) is not torch.Tensor or pixels.dtype is not torch.uint8 or pixels.ndim != 2 or not pixels.numel():
         return None
@@ -48,44 +57,62 @@ def _from_mnist(dataset: Any, index: Any) -> tuple[Load, Any] | None:
 
 
 _READERS = {
-    **dict.fromkeys(["DatasetFolder", "ImageFolder", "ImageNet"], _from_folder),
-    **dict.fromkeys(["CIFAR10", "CIFAR100"], _from_cifar),
-    **dict.fromkeys(["MNIST", "FashionMNIST", "KMNIST", "EMNIST"], _from_mnist),
+    **dict.fromkeys(["DatasetFolder", "ImageFolder", "ImageNet"], (_from_folder, originals.FOLDER)),
+    **dict.fromkeys(["CIFAR10", "CIFAR100"], (_from_cifar, originals.CIFAR)),
+    **dict.fromkeys(["MNIST", "FashionMNIST", "KMNIST", "EMNIST"], (_from_mnist, originals.MNIST)),
 }
 
 
 class FusedImages(Substitute):
-    """Everything is looked up afresh for each sample, since the user's code may change it in between."""
+    """The user's code may change anything, so data and settings are read for each sample, and functions each batch."""
 
     name = "torchvision's steps are fused"
 
-    def __init__(self, dataset: Any, locator: Locator, defer: bool) -> None:
-        self._dataset, self._locator, self._defer = dataset, locator, defer
-        # By id, and each value keeps its key's object alive.
-        self._readers: dict[int, tuple[Any, Any]] = {}
+    def __init__(self, dataset: Any, defer: bool) -> None:
+        self._dataset, self._locator, self._defer = dataset, Locator(), defer
+        # By id. The values of `_methods` and `_fused` keep the keys' objects alive.
+        self._methods: dict[int, Originals] = {}
+        self._readers: dict[int, Reader | None] = {}  # for this batch
         self._fused: dict[int, Fused] = {}
+        self._examined: set[Fused] = set()  # for this batch
+
+    def start_batch(self) -> None:
+        self._locator, self._readers, self._examined = Locator(), {}, set()
+
+    def _reader_of(self, part: Any) -> Reader | None:
+        if (methods := self._methods.get(id(part))) is None:
+            methods = self._methods[id(part)] = Originals.of(part, "__getitem__", "__getitems__")
+        if not (type(part).__module__.startswith("torchvision.datasets.") and type(part).__name__ in _READERS):
+            return None
+        reader, functions = _READERS[type(part).__name__]
+        return reader if methods.are_intact() and functions.are_intact() else None
 
     def _find(self, index: Any) -> tuple[Any, Any, Fused, Load, Any] | None:
         try:
             part, place = self._locator.locate(self._dataset, index)
-            if (known := self._readers.get(id(part))) is None:
-                exact = type(part).__module__.startswith("torchvision.datasets.") and is_unpatched(part, "__getitem__")
-                known = self._readers[id(part)] = _READERS.get(type(part).__name__) if exact else None, part
-            if known[0] is None or part.transform is None or (found := known[0](part, place)) is None:
+            if id(part) not in (readers := self._readers):
+                readers[id(part)] = self._reader_of(part)
+            if (read := readers[id(part)]) is None or part.transform is None or (found := read(part, place)) is None:
                 return None
-        except (AttributeError, LookupError, TypeError, ValueError):  # the dataset will say what is wrong
+        except (AttributeError, LookupError, TypeError, ValueError) as error:  # the dataset will say what is wrong
+            if errors.from_signal_handler(error):
+                raise
             return None
         if (fused := self._fused.get(id(part.transform))) is None:
-            if len(self._fused) > len(self._readers):  # some have been replaced
+            if len(self._fused) > len(self._methods):  # some have been replaced
                 self._fused = {}
             fused = self._fused[id(part.transform)] = Fused(part.transform, self._defer)
+        if fused not in self._examined:
+            fused.examine_for_batch()
+            self._examined.add(fused)
         return part, place, fused, found[0], found[1]
 
     def __getitem__(self, index: Any) -> Any:
         if (found := self._find(index)) is None:
             return self._dataset[index]
         part, _, fused, load, target = found
-        image = load(fused)
+        if (image := load(fused)) is NotImplemented:
+            return self._dataset[index]
         return image, target if part.target_transform is None else part.target_transform(target)
 
     def agrees(self, index: Any) -> bool | None:

@@ -16,7 +16,7 @@ from loaderpool._common import generators, ignoring, load_framework, warn
 from loaderpool._native.leaves import Deferred
 from loaderpool._native.pictures import Picture, Pixels
 
-from . import draws, pillow
+from . import draws, originals, pillow
 from .pointwise import apply
 from .steps import Parts, Run
 
@@ -30,6 +30,7 @@ class Fused:
     """
 
     _parts: Parts | None = None
+    _examined: Parts | None = None
     _trusted = True
 
     def __init__(self, transform: Any, defer: bool = False) -> None:
@@ -46,20 +47,34 @@ class Fused:
         object.__setattr__(self, name, value) if name.startswith("_") else setattr(self._transform, name, value)
 
     def _current(self) -> Parts | None:
-        """None where torch's defaults differ, or a mode such as a default device is on."""
+        """None where torch's defaults differ, a mode such as a default device is on, or a library is patched."""
         if not self._trusted or torch.get_default_dtype() is not torch.float32 or has_torch_function(_ANY_TENSOR):
             return None
-        if (parts := self._parts) is None or not parts.is_current():
+        if (parts := self._parts) is not None and not parts.is_current():
+            parts = None
+        if parts is not None and parts is self._examined:
+            return parts
+        if not originals.COMMON.are_intact():  # first, since making the parts tries Pillow out
+            return None
+        if parts is None or not parts.methods.is_unchanged():
             parts = self._parts = Parts(self._transform)
-        return parts
+        return parts if parts.libraries_are_intact() else None
+
+    def examine_for_batch(self) -> None:
+        """Spares the calls until the next of these the search for patches, if they run no step of the user's."""
+        self._examined = None
+        if (parts := self._current()) is not None and len(parts.parts) == 1 and parts.head is not None:
+            self._examined = parts
 
     def __call__(self, image: Any, /, *others: Any) -> Any:
         if not isinstance(image, Image.Image):
             if isinstance(image, str | os.PathLike):
                 with open(image, "rb") as file:
                     return self.of_file(file, *others)
-            if isinstance(image, bytes | bytearray | memoryview | io.IOBase):
-                return self.of_file(io.BytesIO(image.read() if isinstance(image, io.IOBase) else image), *others)
+            if isinstance(image, bytes | bytearray | memoryview):
+                return self.of_file(io.BytesIO(image), *others)
+            if callable(getattr(image, "read", None)):  # Pillow's protocol for a file
+                return self.of_file(image, *others)
         if others or (parts := self._current()) is None:
             return self._transform(image, *others)
         return self._apply(parts.parts, image)
@@ -68,7 +83,7 @@ class Fused:
         image: Image.Image = Image.open(file)
         if not others and (parts := self._current()) is not None and parts.head is not None:
             # torchvision decodes first, and so draws nothing for a damaged file.
-            picture = pillow.from_jpeg(image, file, draws.undo_later(parts.draws_from_python))
+            picture = pillow.from_jpeg(image, draws.undo_later(parts.draws_from_python))
             if picture is not None and parts.head.pays_for(picture, decodes=True):
                 return self._from_picture(parts, parts.head, picture, image.info)
             del picture  # which holds the image
@@ -76,11 +91,13 @@ class Fused:
         return self(image, *others)
 
     def of_array(self, array: Any) -> Any:
-        """For the bytes of a grey or RGB image."""
+        """For the bytes of a grey or RGB image. NotImplemented if the dataset has to make the image itself."""
+        if (parts := self._current()) is None:
+            return NotImplemented
         height, width = array.shape[:2]
         picture = Picture(Pixels(array), width, height, 3 if array.ndim == 3 else 1)
-        if (parts := self._current()) is None or parts.head is None or not pillow.is_within_limits(width, height):
-            return self(pillow.to_image(picture, {}))
+        if parts.head is None or not pillow.is_within_limits(width, height):
+            return self._apply(parts.parts, pillow.to_image(picture, {}))
         return self._from_picture(parts, parts.head, picture, {})
 
     def _from_picture(self, parts: Parts, head: Run, picture: Picture, info: dict[Any, Any]) -> Any:
@@ -139,13 +156,20 @@ def _outcome(make: Callable[[], Any]) -> Any:
     return None
 
 
+def _passes_trial(fused: Fused) -> bool:
+    """It calls nothing that the program has patched."""
+    image = Image.frombytes("RGB", (40, 30), np.random.default_rng(0).bytes(3600)).resize((333, 290))
+    if not originals.jpeg_is_intact():
+        return fused.agrees(image, lambda twin: twin(image))
+    image.save(file := io.BytesIO(), "JPEG")
+    return fused.agrees(Image.open(file).convert("RGB"), lambda twin: twin(file.getvalue()))
+
+
 def checked(transform: Any) -> Fused:
     """One that has been tried on a made-up photograph, since another torchvision might draw or round otherwise."""
-    fused, file = Fused(transform), io.BytesIO()
+    fused = Fused(transform)
     with ignoring(Exception):  # such as a low limit on pixels
-        noise = Image.frombytes("RGB", (40, 30), np.random.default_rng(0).bytes(3600))
-        noise.resize((333, 290)).save(file, "JPEG")
-        fused._trusted = fused.agrees(Image.open(file).convert("RGB"), lambda twin: twin(file.getvalue()))
+        fused._trusted = not fused.runs() or _passes_trial(fused)
     if not fused._trusted:
         warn(
             "fuse() gave other results than the transform itself, so the transform runs as it is. The images are "

@@ -1,8 +1,10 @@
 """The installed Pillow: pictures from its images and files, and how it resizes."""
 
 import functools
+import io
 import os
 from collections.abc import Callable
+from operator import attrgetter
 from typing import IO, Any
 
 import numpy as np
@@ -10,11 +12,16 @@ from PIL import Image, JpegImagePlugin
 
 from loaderpool._native.pictures import LONGEST_SIDE, JpegLibrary, Picture, Pixels
 
+from . import originals
+
 Size = tuple[int, int]  # width and height
 BILINEAR, BICUBIC = int(Image.Resampling.BILINEAR), int(Image.Resampling.BICUBIC)
 
 _STRIP_PIXELS = 1 << 19
+_READ_BYTES = 1 << 16
+_FILES = io.BufferedReader, io.BytesIO
 _CHANNELS = {"L": 1, "RGB": 3}
+_methods_of = attrgetter(*originals.IMAGE_METHODS)
 # Whether the height is resized before the width, from the old size and the new. It depends on Pillow's version.
 _ORDERS: list[Callable[[int, int, int, int], bool]] = [
     lambda width, height, new_width, new_height: height > new_height and height - new_height > 2 * (width - new_width),
@@ -70,32 +77,46 @@ def _read(image: Image.Image, left: int, top: int, width: int, height: int) -> P
     return Pixels(array, left, top)
 
 
+def _has_pillows_methods(image: Image.Image) -> bool:
+    inherits = type(image) is Image.Image or _methods_of(type(image)) == _methods_of(Image.Image)
+    return inherits and originals.IMAGE_METHODS.isdisjoint(vars(image))
+
+
 def from_image(image: Any) -> Picture | None:
     """None for anything but a plain grey or RGB image."""
     if not (isinstance(image, Image.Image) and type(image).__module__.startswith("PIL.")):
         return None
-    if image.mode not in _CHANNELS or not is_within_limits(*image.size):
+    if image.mode not in _CHANNELS or not (is_within_limits(*image.size) and _has_pillows_methods(image)):
         return None
     image.load()
     return Picture(functools.partial(_read, image), *image.size, _CHANNELS[image.mode])
 
 
-def from_jpeg(image: Image.Image, file: IO[bytes], on_failure: Callable[[], object]) -> Picture | None:
-    """For an image that was opened from `file`, and is to be RGB. Only what is needed of it will be decoded."""
+def from_jpeg(image: Image.Image, on_failure: Callable[[], object]) -> Picture | None:
+    """For an image that has just been opened, and is to be RGB. Only what is needed of it will be decoded."""
     if type(image) is not JpegImagePlugin.JpegImageFile or image.mode not in _CHANNELS:
         return None
-    if not (jpeg_library() and is_within_limits(*image.size) and file.seekable()):
+    if not (jpeg_library() and is_within_limits(*image.size) and originals.jpeg_is_intact()):
+        return None
+    # Another plugin may have opened it, and asked for a draft or loaded it.
+    whole = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
+    if (file := image.fp) is None or image.tile != whole or image.decoderconfig or not _has_pillows_methods(image):
         return None
 
     def read(*box: int) -> Pixels:
         try:
-            file.seek(0)
-            return jpeg_library().decode(file.read(), image.size, *box) or _read(image.convert("RGB"), *box)
+            return jpeg_library().decode(_read_all(file), image.size, *box) or _read(image.convert("RGB"), *box)
         except BaseException:
             on_failure()
             raise
 
     return Picture(read, *image.size, 3)
+
+
+def _read_all(file: IO[bytes]) -> bytes:
+    """Pillow always passes a size, so a file-like object may need one."""
+    file.seek(0)
+    return file.read() if type(file) in _FILES else b"".join(iter(lambda: file.read(_READ_BYTES) or b"", b""))
 
 
 def to_image(picture: Picture, info: dict[Any, Any]) -> Image.Image:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderpool._common import ignoring
+from loaderpool._common import errors, ignoring
 from loaderpool._native.pictures import Picture
 from loaderpool.torch import _private
-from loaderpool.torch._unpatched import is_unpatched
+from loaderpool.torch._unpatched import Watch, is_unpatched
 
-from . import geometry, pillow
+from . import geometry, originals, pillow
 from .geometry import Change
 from .pointwise import LookUp, apply, check_pointwise
 
@@ -34,17 +34,30 @@ _FROM_TIMM = {"MaybePILToTensor", "MaybeToTensor", "RandomResizedCropAndInterpol
 _SMALL_IMAGE = 128 * 128  # up to here, torchvision's time goes to its calls more than to the pixels
 _V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2."
 
+_V1_METHODS = "__call__", _private.MODULE_CALLEE, "forward", "get_params"
+_V2_METHODS = (
+    *("__call__", _private.MODULE_CALLEE, "forward", "transform", "make_params", "check_inputs"),
+    *("_call_kernel", "_needs_transform_list"),
+)
+
+
+def _methods(step: Any) -> list[str]:
+    return [name for name in (_V2_METHODS if _is_v2(step) else _V1_METHODS) if hasattr(type(step), name)]
+
 
 def _is_v2(step: Any) -> bool:
     return type(step).__module__.startswith(_V2)
 
 
+def _is_from_library(step: Any) -> bool:
+    module = type(step).__module__
+    return module == "timm.data.transforms" if type(step).__name__ in _FROM_TIMM else module == _V1 or _is_v2(step)
+
+
 def _name_if_known(step: Any) -> str:
     """Only the libraries' own classes count, with their own methods and without hooks."""
-    module, name = type(step).__module__, type(step).__name__
-    ours = module == "timm.data.transforms" if name in _FROM_TIMM else module == _V1 or _is_v2(step)
-    methods = ("transform", "make_params") if _is_v2(step) else ("get_params",)
-    return name if ours and is_unpatched(step, "__call__", "forward", *methods) and not _private.hooks(step) else ""
+    is_known = _is_from_library(step) and is_unpatched(step, *_methods(step)) and not _private.hooks(step)
+    return type(step).__name__ if is_known else ""
 
 
 @dataclass
@@ -105,6 +118,7 @@ class Parts:
     def __init__(self, transform: Any) -> None:
         self.parts: list[Any] = []
         self._watched: list[Any] = []
+        self._classes: dict[type, list[str]] = {}  # with their methods, which may be patched or restored later
         for step in self._flatten(transform):
             if not self._join(step):
                 self.parts.append(step)
@@ -113,12 +127,14 @@ class Parts:
         self._settings: list[Any] = [vars(step) for step in self._watched]
         self._arrays = [v for each in self._settings for v in each.values() if isinstance(v, torch.Tensor | np.ndarray)]
         self._settings_were = [{name: _copied(name, value) for name, value in each.items()} for each in self._settings]
-        classes = [vars(kind) for kind in dict.fromkeys(map(type, self._watched))]  # a method may be patched later
-        self._settings += classes
-        self._settings_were += map(dict, classes)
+        self.methods = Watch(self._classes.items())
+        self._libraries = {originals.V2 if _is_v2(step) else originals.V1 for step in self._watched}
+        self._libraries |= {originals.TIMM} if self.draws_from_python else set()
         self._arrays_were = [array.tolist() for array in self._arrays]
 
     def _flatten(self, step: Any) -> Iterator[Any]:
+        if _is_from_library(step):
+            self._classes[type(step)] = _methods(step)
         if _name_if_known(step) == "Compose" and type(step.transforms) in (list, tuple) and step.transforms:
             self._watched.append(step)
             for inner in step.transforms:
@@ -152,8 +168,13 @@ class Parts:
         try:
             same_arrays = not self._arrays or [array.tolist() for array in self._arrays] == self._arrays_were
             return same_arrays and self._settings == self._settings_were
-        except (RuntimeError, ValueError):  # an array was replaced, and == gave an array
+        except (RuntimeError, ValueError) as error:  # an array was replaced, and == gave an array
+            if errors.from_signal_handler(error):
+                raise
             return False
+
+    def libraries_are_intact(self) -> bool:
+        return all(library.are_intact() for library in self._libraries)
 
 
 def _copied(name: str, value: Any) -> Any:
