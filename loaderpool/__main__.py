@@ -10,7 +10,7 @@ _USAGE = """usage: python -m loaderpool [--stats] script.py [arguments]
        python -m loaderpool [--stats] -m module [arguments]
 
 Runs the program as Python would, with every torch DataLoader on loaderpool's engine, also in the processes that it
-starts. --stats prints each loader's stats at exit."""
+starts. --stats prints each loader's stats at exit, or says that none ran on the engine."""
 
 
 def main() -> None:
@@ -26,9 +26,9 @@ def main() -> None:
     if sys.platform != "linux":
         sys.exit(refusal("python -m loaderpool"))
     if program is not given:
-        from loaderpool._report import VARIABLE
+        from loaderpool._report import VARIABLE, variables_for_stats
 
-        environment[VARIABLE] = "1"
+        environment = variables_for_stats() | environment | {VARIABLE: "1"}  # an enclosing command has the last word
     search = str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     *flags, last = sys.orig_argv[1 : -len(given)]

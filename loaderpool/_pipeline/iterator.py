@@ -28,6 +28,8 @@ class Iterator(Stepper):
     def __init__(self, kept: BetweenIterators, plan: Plan) -> None:
         self._kept = kept
         self._lock = threading.RLock()
+        if kept.on_iter is not None:
+            kept.on_iter()
         self._restart(plan)
 
     def _restart(self, plan: Plan) -> None:

@@ -46,6 +46,7 @@ class BetweenIterators:
         self.history = History()
         self.length_was_asked = False
         self.closes = 0
+        self.on_iter: Callable[[], None] | None = None
         self.counters = Counters()  # of the newest iterator
         self.counters.ended = self.counters.started
 

@@ -3,10 +3,16 @@
 It imports nothing of ours until the program has imported torch.
 """
 
+import atexit
 import importlib.machinery
 import importlib.util
 import os
 import sys
+
+_NONE_RAN = b"""
+No loader ran on loaderpool's engine, so --stats has nothing to show. If the program does use a DataLoader, a launcher
+may have replaced PYTHONPATH, or run it on another machine. Call loaderpool.torch.install() in the training script.
+"""
 
 
 class _InstallAfterTorch:
@@ -32,6 +38,19 @@ class _InstallAfterTorch:
             spec.loader.exec_module = execute_then_install  # type: ignore[method-assign]
         return spec
 
+
+def _say_if_none_ran(pid: int, path: str, name: str) -> None:
+    try:
+        if os.getpid() == pid and os.readlink(path).startswith(f"/memfd:{name}") and not os.stat(path).st_size:
+            os.write(2, _NONE_RAN)
+    except OSError:  # the program has closed the file, or its stderr
+        pass
+
+
+# `_report.py` explains the file. Handlers run in reverse, so this one follows multiprocessing's wait for its children.
+_path, _, _name = os.environ.get("LOADERPOOL_STATS_SIGN", "").partition(" ")
+if _name and os.path.dirname(_path) == os.path.realpath("/proc/self/fd"):
+    atexit.register(_say_if_none_ran, os.getpid(), _path, _name)
 
 sys.meta_path.insert(0, _InstallAfterTorch())
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]

@@ -124,6 +124,7 @@ def test_the_command_runs_a_program_as_python_would(start, first, tmp_path):
     script.finish(code=3, quiet=False)
     assert script.output == "passed ['--stats', '-m']\n"
     assert script.errors.count("DataLoader(<Data>), in process") == 1 and "4 (4 samples" in script.errors
+    assert "No loader ran" not in script.errors
 
 
 def test_the_command_reaches_the_ranks_of_torchrun(run):
