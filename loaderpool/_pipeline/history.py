@@ -72,6 +72,12 @@ class History:
         known = (seen for seen in (self._failed, self._delivered()) if seen is not None)
         return next((seen.task for seen in known if (seen.epoch, seen.task.number) == (epoch, number)), None)
 
+    def kept_in_last_batch(self) -> list[bool]:
+        """For each of its task's samples, whether the batch has it."""
+        if (seen := self._delivered()) is None or seen.task.names is None:
+            return []
+        return [offset not in seen.left_out for offset in range(len(seen.task.names))]
+
     def last_batch(self) -> BatchInfo | None:
         if (seen := self._delivered()) is None:
             return None

@@ -7,7 +7,8 @@ Accelerate builds a wrapper around a new stock loader, with no hook. The wrapper
 import functools
 import sys
 import weakref
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +18,7 @@ from loaderpool._common import whole_number
 from loaderpool._pipeline import Plan
 
 from ._loader import DataLoader, arguments_of
+from ._uneven_gather import gather_kept
 
 
 class _Adopted(DataLoader[Any]):
@@ -24,6 +26,7 @@ class _Adopted(DataLoader[Any]):
 
     _wrapper: Any = None
     _skip = 0
+    _latest_kept: deque[list[bool]] | None = None  # with max_skips, which samples the last two batches have
 
     def _lp_plan(self, **inputs: Any) -> Plan:
         return super()._lp_plan(skip_batches=self._skip, **inputs)
@@ -38,7 +41,15 @@ class _Adopted(DataLoader[Any]):
             # An epoch that the load wrote back isn't the user's choice, and may yet prove to be over.
             if (loaded := counter.next.loaded) is None or wrapper.iteration != loaded.following:
                 counter.name(samplers, wrapper.iteration)
-        return super().__iter__()
+        # A dispatcher goes by the rows that it sees, and serves a loader that skips only on one rank.
+        self._latest_kept = deque(maxlen=2) if self.max_skips and not _dispatches(wrapper) else None
+        batches = super().__iter__()
+        return batches if self._latest_kept is None else self._noting_kept(batches, self._latest_kept)
+
+    def _noting_kept(self, batches: Iterator[Any], latest: deque[list[bool]]) -> Iterator[Any]:
+        for batch in batches:
+            latest.append(self._lp_kept.history.kept_in_last_batch())
+            yield batch
 
     def _find_wrapper(self) -> Any:
         return None if self._wrapper is None else self._wrapper()
@@ -58,8 +69,37 @@ class _Adopted(DataLoader[Any]):
         return {**super().__getstate__(), "_wrapper": None}
 
 
+def _dispatches(wrapper: Any) -> bool:
+    return type(wrapper).__name__ == "DataLoaderDispatcher"
+
+
 def _leave_state_alone() -> None:
     """On several ranks, Accelerate 1.12 corrects keys that only torchdata's state has, and fails without them."""
+
+
+def _gather_around_skips(gather: Callable[[Any], Any], wrapper: Any, data: Any, as_objects: bool) -> Any:
+    if not _is_ours(wrapper) or not (latest := (base := wrapper.base_dataloader)._latest_kept):
+        return gather(data)
+    base._latest_kept = None  # since `gather` may lead here again
+    try:
+        # The wrapper reads one batch ahead, until there is none.
+        return gather_kept(gather, data, latest[-1 if wrapper.end_of_dataloader else 0], as_objects)
+    finally:
+        base._latest_kept = latest
+
+
+@functools.cache
+def _intercept_gathering() -> None:
+    """It changes nothing outside a loop over a loader of ours that has max_skips."""
+    kind = sys.modules["accelerate"].Accelerator
+    theirs = kind.gather_for_metrics
+
+    @functools.wraps(theirs)
+    def gather_for_metrics(self: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+        gather = functools.partial(theirs, self, use_gather_object=use_gather_object)
+        return _gather_around_skips(gather, self.gradient_state.active_dataloader, input_data, use_gather_object)
+
+    kind.gather_for_metrics = gather_for_metrics
 
 
 def adopt_base(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 0) -> Any:
@@ -73,6 +113,13 @@ def adopt_base(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 
     if options.get("seed") is not None:
         arguments["generator"] = None  # the sampler keeps it
     base = _Adopted(like.dataset, **arguments | dict(options))
+    if base.max_skips:
+        if _dispatches(wrapper) and wrapper.state.num_processes > 1:
+            raise NotImplementedError(
+                "With max_skips, Accelerate would drop good samples to divide a short batch among the ranks. "
+                "Set dispatch_batches=False."
+            )
+        _intercept_gathering()
     base._wrapper, base._skip = weakref.ref(wrapper), skip
     wrapper.base_dataloader = base
     wrapper.dl_state_dict = base.state_dict()
@@ -114,7 +161,7 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
     prepared.use_stateful_dataloader = stateful
     prepared._is_accelerate_prepared = True
     like = getattr(prepared, "base_dataloader", None)
-    if stateful and accelerator.num_processes > 1 and type(prepared).__name__ == "DataLoaderDispatcher":
+    if stateful and accelerator.num_processes > 1 and _dispatches(prepared):
         raise NotImplementedError(
             "use_stateful_dataloader can't be exact while one rank reads ahead for all. Set dispatch_batches=False."
         )
@@ -168,6 +215,8 @@ class TrainerMixin:
 
     __module__ = "loaderpool.torch"
 
+    gather_function: Any  # Trainer's
+
     loaderpool_options: Mapping[str, Any] = MappingProxyType({})
     """DataLoader's own options for those loaders, such as `{"seed": 0, "max_skips": 10}`."""
 
@@ -190,6 +239,17 @@ class TrainerMixin:
         if _is_ours(dataloader):
             return skip_first_batches(dataloader, num_batches)
         return self._loaderpool_adopt(super().get_resumed_dataloader(dataloader, num_batches))  # type: ignore[misc]
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's loop over `dataloader`, whose metrics leave out just the samples that `max_skips` did."""
+        theirs: Any = self.gather_function
+        as_objects = getattr(theirs, "keywords", {}).get("use_gather_object", False)
+        self.gather_function = ours = functools.partial(_gather_around_skips, theirs, dataloader, as_objects=as_objects)
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            if self.gather_function is ours:
+                self.gather_function = theirs
 
     def _loaderpool_adopt(self, prepared: Any) -> Any:
         if _is_ours(prepared):  # Trainer hands back the same evaluation loader when its workers are persistent

@@ -244,3 +244,92 @@ def test_trainer_takes_our_options_and_needs_no_mixin_once_installed(run_ranks):
         assert [row[1] for row in train(transformers.Trainer, checkpoint="out/checkpoint-6")] == [1] * 8
         print("passed")
     """)
+
+
+@pytest.mark.slow
+def test_whole_columns_stand_down_for_patched_formatting(run_ranks):
+    run_ranks("""
+        import functools, datasets, torch
+        from unittest import mock
+        from datasets.formatting.torch_formatter import TorchFormatter
+        from loaderpool.torch import DataLoader
+
+        table = datasets.Dataset.from_dict({"n": range(8)}).with_format("torch")
+        list(loader := DataLoader(table, 4))
+        assert loader.stats().shortcut
+        for owner, name in [
+            (datasets.Dataset, "__getitems__"), (datasets.Dataset, "_getitem"), (TorchFormatter, "_tensorize"),
+            (datasets.arrow_dataset, "format_table"),
+        ]:
+            def calls(loader, old=getattr(owner, name)):
+                seen = []
+                new = functools.wraps(old)(lambda *given, **named: seen.append(1) or old(*given, **named))
+                with mock.patch.object(owner, name, new):
+                    return [batch["n"].tolist() for batch in loader], len(seen)
+            assert calls(loader) == calls(torch.utils.data.DataLoader(table, 4)), name
+        print("passed")
+    """)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_metrics_have_each_good_sample_once_despite_skips(ranks, run_ranks):
+    run_ranks(
+        """
+        import accelerate, pytest, torch, transformers
+        from loaderpool.torch import DataLoader, TrainerMixin, prepare
+        from support import Made
+
+        class Model(torch.nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": x.mean(), "logits": x, "pairs": x.repeat(2, 1).T}
+
+        def rows(size, bad):
+            def sample(index):
+                assert index not in bad
+                return {"x": float(index), "labels": index}
+            return Made(size, sample), [index for index in range(size) if index not in bad]
+
+        def trainer_with(base, **settings):
+            kind = type("Trainer", (TrainerMixin, base), {"loaderpool_options": {"max_skips": 9}})
+            arguments = transformers.Seq2SeqTrainingArguments(
+                "out", per_device_eval_batch_size=4, use_cpu=True, report_to=[], disable_tqdm=True, **settings
+            )
+            return kind(Model(1, 1), arguments, compute_metrics=lambda seen: {"sum": seen.label_ids.sum()})
+
+        # The last batch is filled up with samples from the start, which may be bad too.
+        CASES = [(16, {5}), (16, {0, 15}), (19, {1, 17}), (22, {2, 6, 7, 20}), (3, {1}), (19, set())]
+        for trainer in trainer_with(transformers.Trainer), trainer_with(transformers.Seq2SeqTrainer):
+            for size, bad in CASES if type(trainer).__bases__[1] is transformers.Trainer else CASES[:2]:
+                dataset, good = rows(size, bad)
+                seen = trainer.predict(dataset)
+                assert seen.label_ids.tolist() == seen.predictions[0].tolist() == good, (size, bad)
+                assert seen.predictions[1].tolist() == [[index, index] for index in good]
+                metrics = trainer.evaluate(dataset)
+                assert metrics["eval_sum"] == sum(good)
+                if size == 16 or trainer.args.world_size == 1:  # otherwise Trainer's own loss counts the repeats
+                    assert metrics["eval_loss"] == pytest.approx(sum(good) / len(good)), (size, bad)
+
+        accelerator = accelerate.Accelerator(cpu=True)
+        ranks = accelerator.num_processes
+        for size, bad in CASES:
+            dataset, good = rows(size, bad)
+            numbers, words = [], []
+            for batch in prepare(accelerator, DataLoader(dataset, 4, num_workers=size % 2, max_skips=9)):
+                numbers += accelerator.gather_for_metrics(batch)["labels"].tolist()
+                words += accelerator.gather_for_metrics([str(label) for label in batch["labels"].tolist()])
+                if size == 16:
+                    assert accelerator.gather_for_metrics(torch.arange(4)).tolist() == [0, 1, 2, 3] * ranks
+                    assert accelerator.gather_for_metrics(batch["x"].mean()).numel() == ranks
+            assert numbers == good and words == list(map(str, good)), (size, bad)
+        accelerator.dataloader_config.dispatch_batches = True
+        loader = DataLoader(rows(4, {1})[0], 4, max_skips=1)
+        if ranks > 1:
+            with pytest.raises(NotImplementedError, match="dispatch_batches=False"):
+                prepare(accelerator, loader)
+        else:
+            (seen,) = [accelerator.gather_for_metrics(batch) for batch in prepare(accelerator, loader)]
+            assert seen["labels"].tolist() == [0, 2, 3]
+        print("passed")
+        """,
+        ranks,
+    )
