@@ -80,7 +80,7 @@ def calls_of(action, owner, name):
 # These only log, check a type or parse a header.
 UNWATCHED = {
     *("_log_api_usage_once", "_is_pil_image", "_is_numpy", "_assert_image_tensor", "_is_tensor_a_torch_image"),
-    *("_check_size", "_conv_type_shape", "_copy_info", "_ensure_mutable", "_tilesort"),
+    *("_check_size", "_conv_type_shape", "_copy_info", "_ensure_mutable", "_tilesort", "isImageType"),
 }
 
 
