@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from . import _private
+from ._unpatched import is_defined_as
 
 # The functions that torch ships in `default_collate_fn_map`, by name.
 _SHIPPED = {
@@ -39,8 +40,7 @@ def _is_usual(key: Any) -> bool:
     entry = _private.collate_fn_map.get(key)
     if key is torch.Tensor and entry in (stack, _stack_like_stock_worker):
         return True
-    shipped = _private.collate.__module__, _SHIPPED.get(key)
-    return (getattr(entry, "__module__", None), getattr(entry, "__name__", "")) == shipped
+    return key in _SHIPPED and is_defined_as(entry, _private.collate.__module__, _SHIPPED[key])
 
 
 def keep_out_of_dev_shm(like_stock: bool) -> None:

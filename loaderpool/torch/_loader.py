@@ -22,6 +22,7 @@ from ._device import check_device, make_transfer, needs_pinning
 from ._pinning import pinning_for, pinning_stages
 from ._repeated_order import OrderWatch
 from ._stock import ResumedTorchRng, StockRandomness
+from ._unpatched import is_unpatched
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -265,7 +266,8 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
 
     def _lp_plan(self, **inputs: Any) -> Plan:
         batches = self._index_sampler
-        grouper = batches if type(batches) in (BatchSampler, Batches) and self.batch_sampler is not None else None
+        only_groups = type(batches) in (BatchSampler, Batches) and is_unpatched(batches, "__iter__")
+        grouper = batches if only_groups and self.batch_sampler is not None else None
         shuffle = _SHUFFLES.get(type(batches if grouper is None else batches.sampler), "sampler")
         stock = None if self._lp_keyed else StockRandomness(self.generator, self._lp_resumed_rng)
         inputs.update(shuffle=shuffle, shard=self._lp_shard)

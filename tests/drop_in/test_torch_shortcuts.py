@@ -230,3 +230,15 @@ def test_a_table_that_is_patched_in_mid_epoch_is_honoured_without_workers(monkey
     next(batches)
     monkeypatch.setattr(stock.TensorDataset, "__getitem__", lambda self, index: (-index,))
     assert next(batches)[0].tolist() == [-2, -3]
+
+
+def test_a_patched_batch_sampler_is_honoured(monkeypatch):
+    old = stock.BatchSampler.__iter__
+    monkeypatch.setattr(stock.BatchSampler, "__iter__", lambda self: (batch[::-1] for batch in old(self)))
+    assert flat(DataLoader(range(4), 2)) == flat(stock.DataLoader(range(4), 2)) == [1, 0, 3, 2]
+
+
+def test_a_collate_rule_that_wraps_torchs_is_honoured(monkeypatch):
+    old = default_collate_fn_map[torch.Tensor]
+    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, functools.wraps(old)(lambda rows, **_: -old(rows)))
+    assert flat(DataLoader(torch.arange(4), 2)) == flat(stock.DataLoader(torch.arange(4), 2)) == [0, -1, -2, -3]
