@@ -3,15 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import StackDataset, Subset
 
 from loaderpool._common import Parts
 
-from ._unpatched import is_unpatched
-
-_PLAIN_INDICES = list, tuple, range, np.ndarray, torch.Tensor  # looking one up runs none of the user's code
+from ._unpatched import PLAIN_SEQUENCES, is_unpatched
 
 
 def _behaves_as(dataset: Any, kind: type) -> bool:
@@ -23,7 +19,7 @@ def _behaves_as(dataset: Any, kind: type) -> bool:
 def parts(dataset: Any) -> Parts | None:
     if not callable(getattr(dataset, "__getitems__", None)):
         return Parts([dataset], next)
-    if _behaves_as(dataset, Subset) and type(dataset.indices) in _PLAIN_INDICES:
+    if _behaves_as(dataset, Subset) and type(dataset.indices) in PLAIN_SEQUENCES:
         inner = parts(dataset.dataset)
         return inner and Parts([Subset(each, dataset.indices) for each in inner.datasets], inner.join)
     return _parts_of_stack(dataset.datasets) if _behaves_as(dataset, StackDataset) else None
