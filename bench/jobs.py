@@ -90,24 +90,38 @@ def large_rows(folder: Path) -> Made:
     return workloads.InMemory(workloads.images, 512, 4096, True), {}
 
 
-def indexed_by_batch(as_arrays: bool, folder: Path) -> Made:
+class Indexed:
+    """A class of the user's own, for which there is no shortcut."""
+
+    def __init__(self, *tensors: Any) -> None:
+        self.tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(tensor[index] for tensor in self.tensors)
+
+
+def indexed_by_batch(own_class: bool, as_arrays: bool, folder: Path) -> Made:
     """The sampler gives a batch's indices as one key, and the dataset gathers the rows itself."""
     import torch
     from torch.utils.data import BatchSampler, RandomSampler, TensorDataset
 
     torch.manual_seed(0)
-    whole = TensorDataset(torch.randn(40_000, 48), torch.randint(9, (40_000,)))
+    whole = (Indexed if own_class else TensorDataset)(torch.randn(40_000, 48), torch.randint(9, (40_000,)))
     if as_arrays:
         return whole, {"sampler": np.array_split(np.random.default_rng(0).permutation(len(whole)), 80)}
     return whole, {"sampler": BatchSampler(RandomSampler(whole), 512, drop_last=False)}
 
 
-def with_gradients(folder: Path) -> Made:
+def with_gradients(own_class: bool, folder: Path) -> Made:
     import torch
     from torch.utils.data import TensorDataset
 
     torch.manual_seed(0)
-    return TensorDataset(*(torch.randn(6000, size, requires_grad=True) for size in (3, 1))), {"shuffle": True}
+    columns = [torch.randn(6000, size, requires_grad=True) for size in (3, 1)]
+    return (Indexed if own_class else TensorDataset)(*columns), {"shuffle": True}
 
 
 @dataclass(frozen=True)
@@ -146,8 +160,11 @@ OVERHEADS = {
     "inline-one": Job("Default collation", rows(8000), 1, (0,)),
     "inline-unbatched": Job("No batching", rows(8000), None, (0,)),
     "inline-large": Job("No batching, samples of 600 kB", large_rows, None, (0,)),
-    "inline-keys": Job("A `BatchSampler` as `sampler`", partial(indexed_by_batch, False), None, (0,)),
-    "inline-arrays": Job("Arrays of indices as keys", partial(indexed_by_batch, True), None, (0,)),
-    "inline-grad": Job("Rows that require grad", with_gradients, 200, (0,)),
+    "inline-keys": Job("A `BatchSampler` as `sampler`", partial(indexed_by_batch, False, False), None, (0,)),
+    "inline-keys-own": Job("The same, with a class of one's own", partial(indexed_by_batch, True, False), None, (0,)),
+    "inline-arrays": Job("Arrays of indices as keys", partial(indexed_by_batch, False, True), None, (0,)),
+    "inline-arrays-own": Job("The same, with a class of one's own", partial(indexed_by_batch, True, True), None, (0,)),
+    "inline-grad": Job("Rows that require grad", partial(with_gradients, False), 200, (0,)),
+    "inline-grad-own": Job("The same, with a class of one's own", partial(with_gradients, True), 200, (0,)),
     "inline-epoch": Job("Epochs of one batch", rows(32, shuffle=True), 32, (0,)),
 }

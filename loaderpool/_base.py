@@ -188,4 +188,4 @@ class LoaderBase:
         return {**vars(self), "_iterator": None, "_lp_kept": copy.copy(self._lp_kept)}
 
     def _lp_read_options(self, **instead: Any) -> Options:
-        return Options.of({name: getattr(self, name) for name in Options.names() if name not in instead} | instead)
+        return Options.of({name: instead[name] if name in instead else getattr(self, name) for name in Options.names()})

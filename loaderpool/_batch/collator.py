@@ -45,7 +45,7 @@ class Collator:
         warn: Callable[[str], None],
     ) -> None:
         self._collate_fn = framework().quicker(collate_fn)
-        self._batched = batched
+        self.batched = batched
         self._reserve = reserve
         self._reuse = Reuse()
         self._unsharer = Unsharer(may_stop=not same_everywhere)
@@ -67,9 +67,9 @@ class Collator:
     def start(self, capacity: int, indices: Sequence[Any] | None) -> Builder:
         """A builder for a batch of at most `capacity` samples. Without `indices`, that is only a guess."""
         if self._rules is None:
-            if self._batched and capacity > 1 and (self._reuse.found or self._reuse.checks_left):
+            if self.batched and capacity > 1 and (self._reuse.found or self._reuse.checks_left):
                 return CarefulGatherer(self.finish, self._reuse)
-            return Gatherer(self.finish, self._batched)
+            return Gatherer(self.finish, self.batched)
         self._rules.customised, self._rules.indices = self._customised(), indices
         return Stacker(self._rules, capacity, indices is not None, self._reserve)
 
@@ -88,4 +88,4 @@ class Collator:
             return self._collate_fn(samples if batched else samples[0])
         # `samples` is emptied, so that our own references to them don't count.
         samples[:] = [self._collate_fn(samples.copy() if batched else samples[0])]
-        return self._unsharer.unshare(samples)
+        return (self._unsharer.settled or self._unsharer.watch)(samples)

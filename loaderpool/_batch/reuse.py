@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from loaderpool._common import framework, tree
@@ -13,6 +15,10 @@ Finish = Callable[[list[Any], bool], Any]  # given the samples, and whether they
 _MOST_CHECKED_BYTES = 64 << 20
 _WATCHED, _FEWEST_WATCHED = 8, 4  # batches. Large ones are watched only until they come to _MOST_CHECKED_BYTES
 _CHEAP_COPIES, _CHEAP_BYTES = 4, 32 << 10  # for each batch. So much takes a few microseconds
+
+_Pair = list[Any]  # a copy and its original
+_unshare = partial(unshare, framework, tree.snapshot)
+_COPY = partial(_unshare, None)
 
 
 @dataclass
@@ -64,26 +70,24 @@ class Unsharer:
     """
 
     def __init__(self, may_stop: bool) -> None:
-        self._watched: list[list[list[Any]]] | None = [] if may_stop else None  # for each batch, [copy, original] pairs
+        self._watched: list[list[_Pair]] = []
         self._bytes = 0
-        self._stopped = False
+        # Takes a list that holds just the batch. It is None while the batches are watched.
+        self.settled: Callable[[list[Any]], Any] | None = None if may_stop else _COPY
 
-    def unshare(self, box: list[Any]) -> Any:
-        """For the one value in `box`."""
-        if self._stopped:
-            return box[0]
-        if self._watched is None:
-            return unshare(box, framework, tree.snapshot, None)
+    def watch(self, box: list[Any]) -> Any:
         if len(self._watched) >= (_WATCHED if self._bytes < _MOST_CHECKED_BYTES else _FEWEST_WATCHED):
-            watched, self._watched = self._watched, None
-            self._stopped = self._were_needless(watched)
-            return self.unshare(box)
-        batch = unshare(box, framework, tree.snapshot, pairs := list[list[Any]]())
+            self.settled, self._watched = itemgetter(0) if self._were_needless() else _COPY, []
+            return self.settled(box)
+        batch = _unshare(pairs := list[_Pair](), box)
         self._watched.append(pairs)
-        self._bytes += sum(_size(copy) for copy, _ in pairs)
+        self._bytes += (size := sum(_size(copy) for copy, _ in pairs))
+        if size > _MOST_CHECKED_BYTES:  # too much to hold on to
+            self.settled, self._watched = _COPY, []
         return batch
 
-    def _were_needless(self, watched: list[list[list[Any]]]) -> bool:
+    def _were_needless(self) -> bool:
+        watched = self._watched
         if sum(map(len, watched)) <= _CHEAP_COPIES * len(watched) and self._bytes <= _CHEAP_BYTES * len(watched):
             return False
         # A loop still holds the batch before, and Lightning's the one before that.
@@ -92,6 +96,6 @@ class Unsharer:
         )
 
 
-def _is_dropped(pair: list[Any]) -> bool:
-    unshare(pair, framework, tree.snapshot, again := list[list[Any]]())
+def _is_dropped(pair: _Pair) -> bool:
+    _unshare(again := list[_Pair](), pair)
     return not again

@@ -56,6 +56,10 @@ class Shortcut(ABC):
     def make(self, indices: Any, reserve: Any) -> Any:
         """None leaves this batch to the ordinary way, and so does an exception."""
 
+    def comparable(self, batch: Any) -> Any:
+        """What can be pickled of a batch, to compare it with the ordinary way's."""
+        return batch
+
 
 class Substitute(ABC):
     """A faster way to a dataset's samples, one at a time, with the same draws and errors."""
@@ -120,12 +124,20 @@ class Framework:
         """For a dataset that is no table."""
         return None
 
+    def shortcut_for_keys(self, dataset: Any, collate_fn: Any) -> Shortcut | None:
+        """Without batching. Its `make` gets a key, which may hold many indices."""
+        return None
+
     def substitute(self, dataset: Any, indices: Sequence[Any], defer: bool) -> Substitute | None:
         """If it has one for any of these samples. With `defer` their leaves may be Deferred."""
         return None
 
     def index_blocks(self, sampler: Any) -> Iterator[Any] | None:
         """What iterating the sampler gives, as int64 arrays."""
+        return None
+
+    def index_lists(self, sampler: Any) -> Iterator[list[int]] | None:
+        """What iterating a batch sampler gives."""
         return None
 
     def from_numpy(self, array: Any) -> Any:

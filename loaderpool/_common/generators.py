@@ -71,6 +71,8 @@ def global_generators() -> dict[str, Access]:
 
 def access(value: Any) -> Access | None:
     """For a generator of any of the three libraries."""
+    if value is None or type(value) in (bool, int, list):
+        return None
     if type(value) is random.Random:
         return Access(value.getstate, value.setstate)
     if isinstance(value, np.random.RandomState):

@@ -82,8 +82,13 @@ class Options:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
         """The options among `given`, checked and as plain Python values."""
-        changed = (f for f in _FIELDS if given[f.name] is not f.default)
-        options = cls(**{f.name: f.metadata["check"](f.name, given[f.name]) for f in changed})
+        options = object.__new__(cls)  # a frozen class's __init__ is slow, and this runs for every epoch
+        vars(options).update(
+            {
+                f.name: f.default if given[f.name] is f.default else f.metadata["check"](f.name, given[f.name])
+                for f in _FIELDS
+            }
+        )
         if options.timeout and not options.num_workers:
             raise ValueError("timeout option needs num_workers > 0: nothing can interrupt loading in the main process")
         if options.overlap_epochs and not (options.persistent_workers and options.num_workers):
@@ -112,7 +117,7 @@ class Options:
 
     def followed(self) -> dict[str, Any]:
         """What running workers are sent at each epoch's start."""
-        return {name: getattr(self, name) for name in self.names(change=Change.FOLLOW)}
+        return {name: getattr(self, name) for name in _FOLLOWED}
 
     @property
     def prefetch(self) -> int:
@@ -130,3 +135,4 @@ class Options:
 
 
 _FIELDS = fields(Options)
+_FOLLOWED = Options.names(change=Change.FOLLOW)

@@ -5,6 +5,6 @@ class Walk:
     """One call's state."""
 
 def unshare(
-    box: list[Any], framework: Callable[[], Any], copy_other: Callable[[Any], Any], pairs: list[list[Any]] | None
+    framework: Callable[[], Any], copy_other: Callable[[Any], Any], pairs: list[list[Any]] | None, box: list[Any]
 ) -> Any:
-    """The first value in `box`. `copy_other` gets containers of other classes, and `pairs` each copy and its original."""
+    """The first value in `box`. `copy_other` gets other classes of container, and `pairs` each copy and original."""

@@ -14,7 +14,6 @@ from loaderpool._native.indices import Indices
 from loaderpool._native.ledger import ABRIDGED, extend_by_long_key
 
 
-
 def _plain(key: Any) -> Any:
     if hasattr(key, "tolist"):
         return key.tolist()

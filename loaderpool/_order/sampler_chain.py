@@ -40,6 +40,7 @@ class SamplerChain(list[Any]):
                     self.append(inner)
         self.keyed = [each for each in self if isinstance(each, KeyedSampler)]
         self.foreign = [each for each in self if not isinstance(each, KeyedSampler)]
+        self._may_be_told = any(hasattr(sampler, "set_epoch") for sampler in self)
 
     @property
     def stateful(self) -> list[Any]:
@@ -64,12 +65,14 @@ class SamplerChain(list[Any]):
         """Also where a sampler keeps it under a name of its own."""
         if (reading := self.read()) is not None:
             return reading.epoch
+        if not self._may_be_told:
+            return None
         numbers = {value for (_, name), value in self.settings().items() if "epoch" in name}
         return numbers.pop() if len(numbers) == 1 else None
 
     @property
     def hides_epoch(self) -> bool:
-        return self.epoch is None and any(hasattr(sampler, "set_epoch") for sampler in self)
+        return self._may_be_told and self.epoch is None
 
     def settings(self) -> dict[tuple[int, str], int]:
         """The numbers that a set_epoch may change, under whatever names the samplers keep them."""

@@ -106,9 +106,10 @@ class SamplerOrder(NumberedOrder):
     def _start_reading(self) -> IndexReader:
         inputs, by_index = self._inputs, self._inputs.grouper is not None or not self._inputs.batched
         blocks = framework().index_blocks(inputs.sampler) if by_index and inputs.options.shortcuts else None
-        items = self._pass.items() if blocks is None else blocks
+        lists = framework().index_lists(inputs.sampler) if not inputs.batched and inputs.options.shortcuts else None
+        items = blocks or lists or self._pass.items()
         reader = IndexReader(items, blocks is not None)
-        inert = type(items) in _INERT or (blocks is not None and not self._log.generators)
+        inert = type(items) in _INERT or ((blocks or lists) is not None and not self._log.generators)
         if by_index and not self._pass.stateful and (inert or self._log.leaves_reads_alone):
             self._draw_quickly(reader, self._sizer, True)
         return reader

@@ -76,7 +76,7 @@ class Iterator(Stepper):
                 if self._closes != self._kept.closes:  # while the sampler started, with nothing to close yet
                     self._pipeline.close()
                     raise self._pipeline.refusal()
-                self._pipeline.pool.start(self._plan.specs())
+                self._pipeline.pool.start(self._plan.specs)
                 self._check_copies = surprises.watch_copies(self._plan.source, self._kept)
             if self._stages is None:
                 self._counters.transfer = self._plan.make_transfer()
@@ -103,7 +103,7 @@ class Iterator(Stepper):
 
     def _begin(self, epoch: OpenEpoch) -> None:
         self._counters.ended = None
-        self._start_workers().begin(epoch, self._plan.specs(), self._stages or [], self._counters)
+        self._start_workers().begin(epoch, self._plan.specs, self._stages or [], self._counters)
         self._seeds, self._begun = epoch.seeds, True
 
     def __iter__(self) -> "Iterator":

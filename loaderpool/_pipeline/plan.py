@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from loaderpool._batch import SlabCache
@@ -28,6 +29,7 @@ class Plan:
     needs_framework: bool
     make_transfer: Callable[[], Transfer | None] = type(None)  # likewise
 
+    @cached_property
     def specs(self) -> list[WorkerSpec]:
         source = self.source
         roles = [source.role] * source.options.makers + list(source.helpers)

@@ -5,7 +5,16 @@ from itertools import islice
 from typing import Any
 
 from loaderpool._batch import Collator, Reserve, choose_shortcut, encode
-from loaderpool._common import Notes, Options, Shortcut, Substitute, framework, generators, ignoring
+from loaderpool._common import (
+    Notes,
+    Options,
+    Shortcut,
+    Substitute,
+    framework,
+    generators,
+    ignoring,
+    raise_if_from_handler,
+)
 
 _COMPARED = 2  # samples
 _LOOKED_AT = 16  # to find as many that a substitute serves
@@ -50,41 +59,51 @@ class CheckedShortcut:
 
     @classmethod
     def choose(cls, dataset: Any, options: Options, collator: Collator, reserve: Reserve) -> "CheckedShortcut | None":
+        found = None
         with ignoring(Exception):
-            if (
-                options.shortcuts
-                and options.threads_per_worker == 1
-                and (found := choose_shortcut(dataset, collator.stacking))
-            ):
-                return cls(found, dataset, collator, reserve)
-        return None
+            if options.shortcuts and options.threads_per_worker == 1:
+                by_key = framework().shortcut_for_keys
+                found = (
+                    choose_shortcut(dataset, collator.stacking)
+                    if collator.batched
+                    else by_key(dataset, options.collate_fn)
+                )
+        return found and cls(found, dataset, collator, reserve)
 
     def make(self, indices: Any, note: Callable[[], Notes]) -> Any:
         """Whatever goes wrong is left to the ordinary way, which then names the sample or skips it."""
-        with ignoring(Exception):
+        if self._agrees is False:
+            return None
+        try:
             if self._agrees is None:
-                self._compare(list(islice(indices, _COMPARED)), note)
-            if self._agrees and (batch := self._shortcut.make(indices, self._reserve)) is not None:
-                if not self._used:
-                    self._used, note().shortcut = True, self._shortcut.name
-                return batch
-        return None
+                self._compare(indices, note)
+            batch = self._shortcut.make(indices, self._reserve) if self._agrees else None
+        except Exception as error:
+            raise_if_from_handler(error)
+            return None
+        if batch is not None and not self._used:
+            self._used, note().shortcut = True, self._shortcut.name
+        return batch
 
-    def _compare(self, indices: list[Any], note: Callable[[], Notes]) -> None:
+    def _compare(self, indices: Any, note: Callable[[], Notes]) -> None:
         """Only this batch decides, so that a dataset which the shortcut declines isn't compared again and again."""
         heap, self._agrees = self._reserve and (lambda size: None), False
+        collator, dataset = self._collator.with_memory(heap), self._dataset
+        few = list(islice(indices, _COMPARED)) if collator.batched else indices[:_COMPARED]
         with generators.preserved():
             before = generators.fingerprint()
-            if (quick := self._shortcut.make(indices, heap)) is None:
+            if (quick := self._shortcut.make(few, heap)) is None:
                 return
-            getitems = getattr(self._dataset, "__getitems__", None)
-            samples = getitems(indices) if getitems else [self._dataset[index] for index in indices]
-            if self._collator.is_customised(samples[0]):
-                return
-            ordinary = self._collator.with_memory(heap).collate(samples, indices)
+            if collator.batched:
+                getitems = getattr(dataset, "__getitems__", None)
+                samples = getitems(few) if getitems else [dataset[index] for index in few]
+                if collator.is_customised(samples[0]):
+                    return
+                ordinary = collator.collate(samples, few)
+            else:
+                ordinary = collator.finish([dataset[few]], False)
             # A message holds the structure, and each leaf's dtype, layout and bytes.
-            self._agrees = (
-                encode(quick).to_bytes() == encode(ordinary).to_bytes() and before == generators.fingerprint()
-            )
+            ours, theirs = (encode(self._shortcut.comparable(batch)).to_bytes() for batch in (quick, ordinary))
+            self._agrees = ours == theirs and before == generators.fingerprint()
         if not self._agrees:
             _warn_of(self._shortcut.name, note())

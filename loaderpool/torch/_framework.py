@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed
-from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate, default_convert
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, TensorDataset, default_collate, default_convert
 
 from loaderpool._common import Access, Framework, Parts, Shortcut, Stacking, Substitute, TableOf
 
 from . import _collate, _private, _sample_files, _shared_tensors, _shortcuts, _tensors, _wrappers
+from ._selected_rows import RowsByKey, RowsInGraph, is_in_graph
 
 
 class TorchFramework(Framework):
@@ -65,13 +66,20 @@ class TorchFramework(Framework):
         return _sample_files.file_of(dataset, index, error)
 
     def shortcut(self, dataset: Any) -> Shortcut | None:
-        return _shortcuts.WholeColumns(dataset) if _shortcuts.WholeColumns.suits(dataset) else None
+        return _shortcuts.WholeColumns(dataset) if _shortcuts.WholeColumns.suits(dataset) else RowsInGraph.of(dataset)
+
+    def shortcut_for_keys(self, dataset: Any, collate_fn: Any) -> Shortcut | None:
+        suits = collate_fn is default_convert and type(dataset) is TensorDataset and not is_in_graph(dataset)
+        return RowsByKey(dataset) if suits else None
 
     def substitute(self, dataset: Any, indices: Sequence[Any], defer: bool) -> Substitute | None:
         return _shortcuts.substitute(dataset, indices, defer)
 
     def index_blocks(self, sampler: Any) -> Iterator[Any] | None:
         return _shortcuts.index_blocks(sampler)
+
+    def index_lists(self, sampler: Any) -> Iterator[list[int]] | None:
+        return _shortcuts.index_lists(sampler)
 
     def from_numpy(self, array: Any) -> Any:
         return torch.from_numpy(array)

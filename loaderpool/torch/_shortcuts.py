@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, RandomSampler, SequentialSampler, Subset, TensorDataset
+from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, SequentialSampler, Subset, TensorDataset
 
 from loaderpool._common import Shortcut, Substitute, TableOf, generators
+from loaderpool._native.indices import IndexReader
 from loaderpool._native.leaves import is_leaf
 from loaderpool._native.tables import Columns, Concatenation, Selection
 
+from ._selected_rows import is_in_graph
 from ._unpatched import Locator, Originals, is_defined_as, is_unpatched, resolve
 
 _BLOCK = 1 << 16
@@ -38,7 +40,7 @@ _FORMATTING = Originals.listed({
 
 def table_of(dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | None:
     kind = type(dataset)
-    if kind not in (torch.Tensor, TensorDataset, Subset, ConcatDataset):
+    if kind not in (torch.Tensor, TensorDataset, Subset, ConcatDataset) or is_in_graph(dataset):
         return None
     names = ["__getitem__", "__getitems__", *["__len__"] * (kind is ConcatDataset)]
     if not (is_unpatched(dataset, *names) and _INDEXING.are_intact()):
@@ -111,7 +113,7 @@ def _has_its_own_formatter() -> bool:
 
 
 def substitute(dataset: Any, indices: Any, defer: bool) -> Substitute | None:
-    locator = Locator()
+    locator, indices = Locator(), indices if type(dataset) in (Subset, ConcatDataset) else indices[:1]
     if any(type(locator.locate(dataset, i)[0]).__module__.startswith("torchvision.datasets.") for i in indices):
         from ._images.datasets import FusedImages
 
@@ -129,6 +131,19 @@ def index_blocks(sampler: Any) -> Iterator[Any] | None:
     if sampler.replacement or not (is_unpatched(sampler, "num_samples") and _SHUFFLING.are_intact()):
         return None
     return _permutations(sampler) if _permutes_as_we_know() else None
+
+
+def index_lists(sampler: Any) -> Iterator[list[int]] | None:
+    """What iterating a BatchSampler gives, without a step of Python's for each index."""
+    if type(sampler) is not BatchSampler or not is_unpatched(sampler, "__iter__"):
+        return None
+    return None if (blocks := index_blocks(sampler.sampler)) is None else _lists(sampler, IndexReader(blocks, True))
+
+
+def _lists(sampler: BatchSampler, reader: IndexReader) -> Iterator[list[int]]:
+    size, drops_last = sampler.batch_size, sampler.drop_last
+    while len(batch := reader.take(size if drops_last else sampler.batch_size)) >= (size if drops_last else 1):
+        yield batch.tolist()  # type: ignore[union-attr]
 
 
 def _permutations(sampler: RandomSampler) -> Iterator[Any]:

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import RandomSampler, SequentialSampler
 
 from loaderpool._common import Access, Seeds, generators, load_framework, plain, stateful, warn
 from loaderpool._native.keys import derive
 from loaderpool._order import FIRST, ITER, NOW, Checkpoint, EpochOrder, Randomness, RngLog, Source, Upcoming
+
+from ._unpatched import is_unpatched
 
 _T = TypeVar("_T")
 
@@ -81,11 +84,18 @@ class _StockLog(RngLog):
         return self._global_step(FIRST, action) if first else self._private.run(action)
 
     def _global_step(self, step: str, action: Callable[[], _T]) -> _T:
-        real = generators.global_generators()
+        real = self._drawn_from()
         for name in real:
             if text := self._replay.get(f"{step}/{name}"):
                 self._private.states[name] = plain.loads(text)
         return self._private.run(lambda: self._step(step, action, real))
+
+    def _drawn_from(self) -> dict[str, Access]:
+        """The global generators that the sampler may use. Recording one takes longer than a small batch."""
+        kind = type(sampler := self._samplers[0])
+        if kind not in (SequentialSampler, RandomSampler) or not is_unpatched(sampler, "__iter__"):
+            return generators.global_generators()
+        return load_framework().global_generators() if kind is RandomSampler else {}
 
 
 class StockRandomness(Randomness):

@@ -9,7 +9,8 @@ import builtins
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
+from itertools import repeat
 from operator import attrgetter, itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
@@ -43,9 +44,18 @@ def _is_own(owner: Any, name: str) -> bool:
     """Whether a module or class has nothing of that name, or what its own source defines."""
     if isinstance(owner, ModuleType):
         return name not in vars(owner) or is_defined_as(vars(owner)[name], owner.__name__, name)
-    if (holder := next((kind for kind in owner.__mro__ if name in vars(kind)), None)) is None:
-        return True
-    member = vars(holder)[name]
+    for holder in owner.__mro__:
+        if name in holder.__dict__:
+            member = holder.__dict__[name]
+            return (
+                _is_own_function(holder, name, member)
+                if type(member) is FunctionType
+                else _is_own_member(holder, name, member)
+            )
+    return True
+
+
+def _is_own_member(holder: type, name: str, member: Any) -> bool:
     if type(member) in (MethodDescriptorType, WrapperDescriptorType):
         return member.__name__ == name and issubclass(holder, member.__objclass__)
     if type(member) in (staticmethod, classmethod, property):
@@ -54,9 +64,12 @@ def _is_own(owner: Any, name: str) -> bool:
     return is_defined_as(member, holder.__module__, f"{holder.__qualname__}.{defined}")
 
 
+_is_own_function = lru_cache(256)(_is_own_member)
+
+
 def is_unpatched(value: Any, *methods: str) -> bool:
     """Whether each of the methods that it has is still the one that its class, or a base, defines."""
-    return all(name not in vars(value) and _is_own(type(value), name) for name in methods)
+    return vars(value).keys().isdisjoint(methods) and all(map(_is_own, repeat(type(value)), methods))
 
 
 class Watch:

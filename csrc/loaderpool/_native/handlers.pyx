@@ -4,6 +4,7 @@ A handler often takes itself off before it raises, so they are noted ahead of ti
 """
 
 from libc.signal cimport SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU
+from libc.stdint cimport uint64_t
 
 from _signal import NSIG, getsignal
 from functools import partial
@@ -46,12 +47,14 @@ cdef int note_usual_handlers() except -1:
 
 
 def note_handlers():
-    mask = 0
-    for number in range(1, min(NSIG, 65)):
-        handler = getsignal(number)
+    cdef uint64_t mask = 0
+    cdef int number
+    ask = getsignal
+    for number in range(1, min(<int>NSIG, 65)):
+        handler = ask(number)
         if callable(handler):
             note(handler)
-            mask |= 1 << (number - 1)
+            mask |= <uint64_t>1 << (number - 1)
     return mask
 
 

@@ -21,7 +21,8 @@ cdef class BatchMaker:
         cdef double started = now()
         batch = self._shortcut.make(indices, self.note)
         if batch is not None:
-            self._names, self.samples = indices, len(indices)
+            self._names = indices if self._batched else [indices]
+            self.samples = len(self._names)
             self._cursor.fetching += now() - started
         return batch
 

@@ -83,22 +83,19 @@ cdef class Walk:
 
     cdef copy_tensor(self, tensor):
         cdef lp_view view, usual
-        cdef int axis, code
         storage = tensor.untyped_storage()  # held, since another thread may give the tensor other memory meanwhile
         cdef bint is_simple = not (tensor.__dict__ or storage.is_shared())
-        code = inspect(tensor, &view)
-        if code < FIRST_TENSOR:
-            return tensor
-        usual = view
-        lp_view_set_contiguous(&usual)
-        is_simple &= 0 < lp_view_bytes(&view) <= SMALL_LEAF
-        for axis in range(view.ndim):
-            is_simple &= view.strides[axis] == usual.strides[axis]
-        if not is_simple:
-            return self.framework().private_copy(tensor)
-        copy = empty_leaf(code, &usual)
-        copy_out(usual.data, &view, True, 0)
-        return copy
+        cdef int axis, code = inspect(tensor, &view)
+        if is_simple and code >= FIRST_TENSOR and 0 < lp_view_bytes(&view) <= SMALL_LEAF:
+            usual = view
+            lp_view_set_contiguous(&usual)
+            for axis in range(view.ndim):
+                is_simple &= view.strides[axis] == usual.strides[axis]
+            if is_simple:
+                copy = empty_leaf(code, &usual)
+                copy_out(usual.data, &view, True, 0)
+                return copy
+        return self.framework().private_copy(tensor)
 
     cdef visit_other(self, value, bint alone, int depth):
         cdef Py_ssize_t i = 0
@@ -116,7 +113,7 @@ cdef class Walk:
         return self.noted(self.copy_other(value), value)
 
 
-def unshare(list box not None, framework, copy_other, list pairs):
+def unshare(framework, copy_other, list pairs, list box not None):
     cdef Walk walk = Walk.__new__(Walk)
     walk.framework, walk.copy_other, walk.copies, walk.pairs = framework, copy_other, {}, pairs
     return walk.visit(PySequence_Fast_ITEMS(box)[0], True, 0) if box else None
