@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from .errors import raise_if_from_handler
+
 
 def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
     if isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} should be an integer, but got {name}={value}")
     try:
         number = operator.index(value)
-    except TypeError:
+    except TypeError as error:
+        raise_if_from_handler(error)
         raise _WrongType(f"{name} should be an integer, but got {name}={reprlib.repr(value)}") from None
     if number < least:
         wanted = {0: "non-negative", 1: "a positive integer value"}.get(least, f"at least {least}")

@@ -80,7 +80,8 @@ class History:
         """None for an epoch that this loader hasn't run."""
         for run in reversed(self._runs):
             if epoch in run.epochs:
-                return run.record._replace(dataset_epoch=epoch) if run.record.dataset_epoch == _OWN else run.record
+                settings, start, told = run.record
+                return EpochRecord(settings, start, epoch if told == _OWN else told)
         if epoch in self._forgotten:
             raise ValueError(
                 f"The loader no longer knows how epoch {epoch} was set up. Replay on a new one that is set up that way."

@@ -94,7 +94,7 @@ class Stats:
             return "Loading holds up the loop: set num_workers."
         if sum(self.worker_busy) / len(self.worker_busy) >= 0.7:
             cause, remedy = "Loading is the bottleneck", "add workers if CPUs are free"
-            options = {"threads_per_worker": "set threads_per_worker if samples wait"}
+            options = {"threads_per_worker": "threads_per_worker if samples wait"}
         elif self.slowest and self.slowest[0][1] > 10 * self.elapsed_seconds / self.batches:
             cause, remedy = "Slow samples hold up the loop", "look at the slowest"
             options = {"prefetch_factor": "raise prefetch_factor", "seed": "set seed"}

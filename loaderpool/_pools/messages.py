@@ -32,14 +32,21 @@ class MessagePool(Pool):
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
         self._generation += 2  # past any early epoch's
-        early, self._early_starts, self._early_replies, self._held = [*self._early_replies, *self._held], (), (), []
-        self._lost_early = [reply.worker for reply in early if reply.outcome == Outcome.DIED]
-        for reply in early:
+        stale = [*self._early_replies, *self._held]
+        self._lost_early = [reply.worker for reply in stale if self._early_starts and reply.outcome == Outcome.DIED]
+        self._early_starts = self._early_replies = ()
+        for reply in stale:
             discard(reply)
+        self._start_with([], self._dead.difference(self._lost_early))
         for worker, start in enumerate(starts):
             if start.drops_earlier:
                 self._abandon_earlier(worker)
             self._tell(worker, start)
+
+    def _start_with(self, replies: list[Reply], dead: set[int]) -> None:
+        """A death is reported only once, and a break may have dropped that with the last epoch's other replies."""
+        self._held = replies + [Reply(worker, Outcome.DIED) for worker in dead]
+        self.inbox.wake()
 
     def begin_early(self, starts: Sequence[EpochStart], tasks: Sequence[Task]) -> None:
         self._early_starts = starts
@@ -57,10 +64,7 @@ class MessagePool(Pool):
         for worker in range(len(self._early_starts)):
             self._abandon_earlier(worker)
         early, self._early_starts, self._early_replies = self._early_replies, (), ()
-        # A death may have been reported to the epoch before, and dropped with its other replies at a break.
-        self._held = [reply for reply in early if reply.outcome != Outcome.DIED]
-        self._held += [Reply(worker, Outcome.DIED) for worker in self._dead]
-        self.inbox.wake()
+        self._start_with([reply for reply in early if reply.outcome != Outcome.DIED], self._dead)
 
     def lost_early(self) -> list[int]:
         return list(self._lost_early)

@@ -23,5 +23,5 @@ class OtherThreads:
         for thread in sorted(self._native - cpython.unlisted_threads):
             with ignoring(OSError):
                 name = Path(f"/proc/self/task/{thread}/comm").read_text(errors="replace").strip()
-                names.append(f"a native thread named {name}")
+                names.append(f"native {name}")
         return tuple(dict.fromkeys(names))

@@ -56,8 +56,6 @@ class Shutdown:
         self._lock = threading.RLock()
         self._holder: int | None = None  # the thread that has the lock
         self._pid = pid()
-        _open.add(self)
-        before_exit(_end_all, priority=100)
 
     def run(self, wait: bool) -> None:
         # In a forked child the workers are the parent's, and hanging up would end them.
@@ -70,6 +68,9 @@ class Shutdown:
         The later one gives up if it interrupts the earlier on its thread, or has waited long for it. So whoever starts
         a worker has to look afterwards whether the pool was closed, and if so close it again.
         """
+        if self._first is not None:  # and no sooner, or a pool that was interrupted as it was made would stay for ever
+            before_exit(_end_all, priority=100)
+            _open.add(self)
         deadline = time.monotonic() + _START_WAIT
         while (holder := self._holder) is not None:
             if holder == threading.get_ident() or time.monotonic() > deadline:

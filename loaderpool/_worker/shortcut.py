@@ -68,7 +68,7 @@ class CheckedShortcut:
                     if collator.batched
                     else by_key(dataset, options.collate_fn)
                 )
-        return found and cls(found, dataset, collator, reserve)
+        return None if found is None else cls(found, dataset, collator, reserve)
 
     def make(self, indices: Any, note: Callable[[], Notes]) -> Any:
         """Whatever goes wrong is left to the ordinary way, which then names the sample or skips it."""

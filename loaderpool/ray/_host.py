@@ -94,7 +94,8 @@ class Host:
         self._processes.append(process)
         rays_main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
-            process.start(multiprocessing.get_context("spawn"), spec, None)  # which would import the main module
+            # It would import the main module.
+            self._shutdown.apart(lambda: process.start(multiprocessing.get_context("spawn"), spec, None))
         finally:
             sys.modules["__main__"] = rays_main
         self._process = process

@@ -111,12 +111,6 @@ class RayPool(MessagePool):
             await asyncio.gather(*(actor.stop() for actor in self._actors), return_exceptions=True)
             self._shared.dataset = None
 
-    def begin(self, starts: Sequence[EpochStart]) -> None:
-        super().begin(starts)
-        # An actor tells of its end only once, and a break may have dropped that with the epoch's other replies.
-        self._held = [Reply(worker, Outcome.DIED) for worker in self._dead.difference(self._lost_early)]
-        self.wake()
-
     def _tell(self, worker: int, start: EpochStart) -> None:
         self._soon(self._actors[worker].send, (frames.BEGIN, (), self._parcel.message_for(start), b""))
 

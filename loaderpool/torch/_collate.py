@@ -44,7 +44,7 @@ def convert(sample: Any) -> Any:
         return [part if type(part) in _UNCONVERTED else convert(part) for part in sample]
     if kind is dict:
         return {key: part if type(part) in _UNCONVERTED else convert(part) for key, part in sample.items()}
-    return sample if kind in _UNCONVERTED else default_convert(sample)
+    return sample if kind in _UNCONVERTED else default_convert(sample)  # type: ignore[no-untyped-call]
 
 
 def _is_usual(key: Any) -> bool:

@@ -18,6 +18,7 @@ from support import (
     eventually,
     fail,
     flat,
+    is_asleep,
     kill_self,
     noisy,
     wait_for_file,
@@ -190,3 +191,39 @@ def test_no_work_is_wasted_on_a_dataset_that_is_told_its_epoch():
             loader.set_epoch(epoch)
             assert sorted(flat(loader)) == list(range(12))
     assert sum(counted.counts[:]) == 36
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("step", range(3))
+def test_one_kill_in_an_epoch_shorter_than_the_prefetch_costs_one_restart(step, victim):
+    options = {"num_workers": 2, "persistent_workers": True, "overlap_epochs": True, "max_restarts": 1}
+    with Loader(Made(6), 2, True, seed=0, **options) as loader:
+        restarts = 0
+        for epoch in range(5):
+            seen = []
+            for number, batch in enumerate(iterator := iter(loader)):
+                seen += batch.tolist()
+                if (epoch, number) == (1, step):
+                    os.kill(pid := worker_pids(iterator)[victim], signal.SIGKILL)
+                    wait_until(lambda: not alive(pid))
+            restarts += loader.stats().restarts
+            assert sorted(seen) == list(range(6))
+    assert restarts == 1
+
+
+def test_early_work_is_no_part_of_the_next_epochs_busy_time():
+    made = mmap.mmap(-1, 1)
+
+    def make(index):
+        time.sleep(0.1 * (made[0] < 4))  # in this epoch and the next
+        made[0] += 1
+        return index
+
+    options = {"persistent_workers": True, "overlap_epochs": True, "multiprocessing_context": "fork"}
+    with Loader(Made(2, make), num_workers=1, seed=0, **options) as loader:
+        pid = (list(iterator := iter(loader)), worker_pids(iterator)[0])[1]
+        wait_until(lambda: made[0] == 4 and is_asleep(pid))
+        iterator = iter(loader)
+        time.sleep(0.2)
+        list(iterator)
+        assert loader.stats().worker_busy[0] * loader.stats().elapsed_seconds < 0.1

@@ -24,6 +24,7 @@ from support import (
     segfault,
     stuck_in_c,
     wait_until,
+    worker_pids,
 )
 
 from loaderpool import Loader, WorkerDiedError, WorkerTimeoutError
@@ -156,3 +157,28 @@ def test_each_thread_may_reuse_a_buffer_of_its_own(workers, collate_fn):
 
     loader = Loader(Made(32, make), 16, num_workers=workers, threads_per_worker=2, collate_fn=collate_fn)
     assert flat(batch[:, 0] for batch in loader) == list(range(32))
+
+
+def in_pairs(samples):
+    if len(samples) % 2:
+        raise ValueError(f"{len(samples)} samples make no pairs")
+    return samples
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Made, Batched])
+def test_a_collate_fn_that_refuses_the_shortened_batch_is_blamed_and_no_good_sample(kind, workers):
+    iterator = iter(loader := Loader(kind(8, At(1, fail)), 4, num_workers=workers, collate_fn=in_pairs, max_skips=9))
+    with pytest.raises(ValueError, match="3 samples make no pairs") as caught:
+        next(iterator)
+    assert "of 3 samples and not 4. max_skips had left out sample 1 (ValueError: corrupt" in full_text(caught.value)
+    assert list(iterator) == [[4, 5, 6, 7]] and loader.stats().skipped == ()
+
+
+def test_a_death_that_no_epoch_has_read_is_reported_once_to_the_next_that_does():
+    with Loader(Made(4), 2, num_workers=1, persistent_workers=True, max_restarts=1, pin_memory=True) as loader:
+        next(iterator := iter(loader))
+        os.kill(worker_pids(iterator)[0], signal.SIGKILL)
+        wait_until(lambda: iterator._pipeline.pool._dead)
+        iter(loader), iter(loader)
+        assert flat(loader) == [0, 1, 2, 3] and loader.stats().restarts == 1

@@ -73,3 +73,36 @@ def test_thread_pools_inside_the_workers_get_advice(monkeypatch):
     loader = Loader(Made(60, make), num_workers=2)
     list(loader)
     assert "OMP_NUM_THREADS" in str(loader.stats())
+
+
+def slow_indices():
+    for index in range(20):
+        time.sleep(0.01)
+        yield index
+
+
+class Mined:
+    __iter__ = staticmethod(slow_indices)
+
+
+class MinedAtOnce:
+    def __iter__(self):
+        return iter(list(slow_indices()))
+
+
+@pytest.mark.parametrize("kind", [Mined, MinedAtOnce])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_advice_names_a_slow_sampler(kind, workers):
+    with Loader(Made(20), 2, sampler=kind(), num_workers=workers, persistent_workers=workers > 0) as loader:
+        list(loader), list(loader)
+        assert kind.__name__ in str(loader.stats()).splitlines()[-1]
+
+
+@pytest.mark.parametrize(("busy", "slowest"), [((0.9,), ()), ((0.3,), ((7, 2.0),)), ((0.3,), ())])
+def test_the_advice_names_no_option_that_is_set(busy, slowest):
+    options = {"persistent_workers": True, "prefetch_factor": 8, "seed": 0, "threads_per_worker": 2}
+    with Loader(Made(2), num_workers=1, **options) as loader:
+        list(loader)
+    figures = {"batches": 100, "elapsed_seconds": 10.0, "wait_seconds": 5, "worker_busy": busy, "slowest": slowest}
+    advice = str(dataclasses.replace(loader.stats(), **figures, _hint="")).splitlines()[-1]
+    assert ": " in advice and not any(name in advice for name in options)

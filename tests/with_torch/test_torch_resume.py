@@ -265,3 +265,40 @@ def test_a_state_after_a_stop_during_the_first_prefetch_is_at_the_first_batch(ki
     state = loader.state_dict()
     (resumed := make(another, 1)).load_state_dict(state)
     assert list(resumed) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_large_state_is_exact_when_the_loop_and_collate_fn_draw_too_and_a_batch_fails(workers):
+    class Buffer(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.left = list(range(80))
+
+        def __iter__(self):
+            while self.left:
+                yield self.left.pop(int(torch.randint(len(self.left), ())))
+
+        def state_dict(self):
+            return {"left": self.left, "table": bytes(1 << 19)}
+
+        def load_state_dict(self, state):
+            self.left = state["left"]
+
+    def make(fails_at=None):
+        def collate(items):
+            if next(numbers) == fails_at:
+                raise OSError
+            return items, torch.rand(1)
+
+        numbers = itertools.count()
+        return DataLoader(Buffer(), 2, num_workers=workers, collate_fn=collate)
+
+    for fails_at in 3, 25:
+        seen, loader = [], make(fails_at)
+        with pytest.raises(OSError):
+            for items, _ in loader:
+                seen += items
+                torch.rand(1)
+        (resumed := make()).load_state_dict(loader.state_dict())
+        before, iterator = torch.get_rng_state(), iter(resumed)
+        assert torch.equal(before, torch.get_rng_state())
+        assert sorted(seen + [item for items, _ in iterator for item in items]) == list(range(80))

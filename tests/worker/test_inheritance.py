@@ -112,3 +112,27 @@ def test_a_worker_finalizes_nothing_that_only_an_exit_function_refers_to(run):
         list(loaderpool.Loader(range(4), num_workers=1, multiprocessing_context="fork"))
     """)
     assert output == "here"
+
+
+def test_a_timeout_mentions_the_fork_for_a_native_thread_too(run):
+    output = run(
+        """
+        import ctypes, threading, loaderpool
+        from support import Made
+
+        def message():
+            stuck = Made(1, lambda _: threading.Event().wait())
+            try:
+                list(loaderpool.Loader(stuck, num_workers=1, timeout=1, multiprocessing_context="fork"))
+            except loaderpool.WorkerTimeoutError as error:
+                return str(error).partition("stack:")[0]
+
+        libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+        assert "fork" not in message()
+        libc.pthread_create(ctypes.byref(thread), None, libc.pause, None)
+        libc.pthread_setname_np(thread, b"pool-0")
+        print(message())
+    """,
+        quiet=False,
+    )
+    assert "forked while other threads were running (native pool-0)" in output

@@ -562,3 +562,17 @@ def test_threads_without_room_for_their_stacks_name_that_limit(workers, run):
         text = full_text(caught.value)
         assert f"`ulimit -v` (RLIMIT_AS) is {{most}}" in text and "ulimit -u" not in text, text
     """)
+
+
+def test_ctrl_c_while_a_stack_is_fetched_leaves_the_iterator_usable(monkeypatch, tmp_path):
+    def interrupted(*_, **__):
+        (tmp_path / "asked").touch()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(supervisor, "STALL_SECONDS", 0.05)
+    iterator = iter(Loader(Made(4, At(0, partial(support.wait_for_file, tmp_path / "asked"))), 2, num_workers=1))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(iterator._pipeline.pool), "stack", interrupted)
+        next(iterator)
+    monkeypatch.setattr(supervisor, "STALL_SECONDS", 60)
+    assert flat(iterator) == [0, 1, 2, 3]

@@ -93,7 +93,7 @@ cdef class Links:
         return 0
 
     def _watch(self, Link link not None, Descriptor pidfd):
-        if link.token not in self.watched:
+        if not link.token:  # never again after its exit, which would be reported twice
             self.tokens += 2
             link.token, link.pidfd, link.awaits_room = self.tokens, pidfd, False
             self.control(EPOLL_CTL_ADD, link.channel.socket, EPOLLIN, link.token)
