@@ -169,6 +169,8 @@ static void forget_holds(void) {
 
 void lp_hold_signals(uint64_t mask) {
     static bool watching_forks;
+    if (worker && worker == getpid()) /* its own handlers go by the sender, which a second sending would lose */
+        return;
     if (!watching_forks)
         watching_forks = pthread_atfork(NULL, NULL, forget_holds) == 0;
     struct sigaction current, action = {.sa_handler = remember, .sa_flags = SA_RESTART | SA_ONSTACK};

@@ -11,7 +11,7 @@ from .errors import (
     add_note,
     from_signal_handler,
     ignoring,
-    log,
+    log_warning,
     raise_if_from_handler,
     warn,
 )

@@ -7,14 +7,16 @@ import resource
 import sys
 import traceback
 import warnings
+from functools import partial
 from types import FrameType
 from typing import Any
 
-from loaderpool._native.handlers import is_handler, note_handlers
+from loaderpool._native.handlers import is_handler, is_wrapper, note_handlers
+from loaderpool._native.process import with_signals_held
 
 from .thread_limits import limits_on_threads
 
-log = logging.getLogger("loaderpool")
+_log = logging.getLogger("loaderpool")
 
 _NOT_THE_USERS = ("loaderpool.", "torch.utils.data.dataloader", "contextlib", "accelerate.", "torch.optim.")
 _MOST_EVIDENCE = 4096
@@ -97,7 +99,12 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+    with_signals_held(partial(warnings.warn, message, stacklevel=level))
+
+
+def log_warning(message: str, *arguments: object) -> None:
+    """logging would swallow what a signal handler raises while a record is being written."""
+    with_signals_held(partial(_log.warning, message, *arguments))
 
 
 class WarnOnce:
@@ -125,7 +132,7 @@ def from_signal_handler(error: BaseException) -> bool:
     note_handlers()
     frames = _frames(error)
     for _ in range(_MOST_WRAPPED):
-        if isinstance(error, KeyboardInterrupt) or any(is_handler(frame.f_code) for frame in frames):
+        if isinstance(error, KeyboardInterrupt) or any(map(_is_handlers, frames)):
             return True
         inner = error.__cause__ or error.__context__
         # A context that was caught elsewhere is just what the loop is handling while it goes on loading.
@@ -133,6 +140,15 @@ def from_signal_handler(error: BaseException) -> bool:
             return False
         error, frames = inner, inner_frames
     return False
+
+
+def _is_handlers(frame: FrameType) -> bool:
+    """A decorator's code may also be around a dataset's, so there it depends on the function that it closes over."""
+    code = frame.f_code
+    if not is_wrapper(code):
+        return is_handler(code)
+    inner = (getattr(frame.f_locals.get(name), "__code__", None) for name in code.co_freevars)
+    return any(map(is_handler, inner))
 
 
 def _frames(error: BaseException) -> list[FrameType]:

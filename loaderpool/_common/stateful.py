@@ -61,6 +61,13 @@ class Snapshot:
         twin._draws = {"draws": draws}
         return twin
 
+    @property
+    def has_draws(self) -> bool:
+        return "draws" in self.states()
+
+    def has_states_of(self, other: "Snapshot") -> bool:
+        return plain.dumps(self.states() | {"draws": None}) == plain.dumps(other.states() | {"draws": None})
+
     @cached_property
     def text(self) -> str | None:
         try:
@@ -105,7 +112,7 @@ class Pass:
     def __init__(self, iterable: Any, snapshot: Snapshot | None = None) -> None:
         self._iterable = iterable
         self._saved = {} if snapshot is None else snapshot.states()
-        self.draws = self._saved.get("draws")
+        self.draws: Any = self._saved.get("draws")
         self._items: Iterator[Any] | None = None
         self._holders = {"iterable": iterable} if has_state(iterable) else {}
         self._started, self._spent, self._cost = perf_counter(), 0.0, 0.0

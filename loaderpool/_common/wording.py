@@ -57,6 +57,8 @@ def activity(phase: int, indices: Sequence[Any] | None, offset: int | None) -> s
 def batch_of(indices: Sequence[Any] | None) -> str:
     if indices is None:
         return "a batch of its stream"
+    if not len(indices):
+        return "a batch"
     return f"the batch of samples {show([clean_index(key) for key in indices[:13]])}"
 
 

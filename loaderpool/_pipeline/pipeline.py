@@ -7,6 +7,7 @@ from typing import Any
 from loaderpool._common import Outcome, Reply, Task, WarnOnce, WorkerSpec, discard, errors
 from loaderpool._native.flow import END, Flow
 from loaderpool._native.memory import pid
+from loaderpool._native.process import with_signals_held
 from loaderpool._native.scheduler import Scheduler
 from loaderpool._order import EpochOrder, OpenEpoch
 from loaderpool._pools import Pool, is_exiting
@@ -86,7 +87,7 @@ class Pipeline(Flow):
                 if starts[worker].mark.ended:
                     scheduler.retire(worker)
             if stages and pool.prefetches:
-                self._inbox = self._stages = StageThread(pool.inbox, stages, options.makers)
+                with_signals_held(partial(self._start_stages, stages))
             order.connect(pool.submit)
             if pool.prefetches:
                 self._fill()
@@ -108,6 +109,8 @@ class Pipeline(Flow):
             raise reply.open()
         else:
             self._order.receive(reply)
+            for message in reply.notes.warnings if reply.notes else ():
+                self._warn_once(message)
 
     def _on_slow(self, seconds: float, first: bool) -> float:
         if first:
@@ -166,6 +169,9 @@ class Pipeline(Flow):
             self._due = self._failed = None
             for reply in self._scheduler.drop_finished():
                 discard(reply)
+
+    def _start_stages(self, stages: list[Stage]) -> None:
+        self._inbox = self._stages = StageThread(self.pool.inbox, stages, self._makers)
 
     def _stop_stages(self) -> None:
         stages, self._stages, self._inbox = self._stages, None, self.pool.inbox

@@ -10,7 +10,7 @@ from typing import Any
 
 from loaderpool._common import Outcome, Reply, discard, errors, tree
 from loaderpool._native.mailbox import Mailbox
-from loaderpool._native.process import uninterrupted
+from loaderpool._native.process import with_signals_held
 from loaderpool._pools import Inbox, before_exit
 
 from .transfer import Transfer
@@ -70,7 +70,7 @@ class StageThread(Mailbox):
         self._thread.start()
 
     def stop(self) -> None:
-        uninterrupted(self._stop)
+        with_signals_held(self._stop)
 
     def _stop(self) -> None:
         with self._reading:
@@ -78,7 +78,7 @@ class StageThread(Mailbox):
         if inbox is not None:
             inbox.wake()
         self.wake()
-        # Let go of it here, where Ctrl-C is held back: a Thread's death runs a weak callback.
+        # Let go of it here, where signals are held back: a Thread's death runs a weak callback.
         thread, self._thread = self._thread, None
         if thread is not None and thread is not threading.current_thread():
             thread.join(_STOP_WAIT)

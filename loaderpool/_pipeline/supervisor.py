@@ -10,7 +10,7 @@ from loaderpool._common import (
     add_note,
     discard,
     file_noted,
-    log,
+    log_warning,
     note_file,
     show,
     wording,
@@ -78,7 +78,7 @@ class Supervisor:
         self._kill(status, error, restart)
         self._counters.restarts += accident not in self._accidents
         self._accidents |= {accident} - {None}
-        log.warning(
+        log_warning(
             "%s Replacing the worker (restart %d of max_restarts=%d).",
             *(str(error).partition("\n")[0], self._counters.restarts, self._options.max_restarts),
         )
@@ -120,7 +120,7 @@ class Supervisor:
             return max(limit - self._stuck_for, 0.001)
         if not timeout:
             self._stall_logged = True
-            log.warning("%s", f"{diagnosis.stall(status, self._stuck_for, stack)}\n{hint}".rstrip())
+            log_warning("%s", f"{diagnosis.stall(status, self._stuck_for, stack)}\n{hint}".rstrip())
             return float("inf")
         error = diagnosis.timeout(status, timeout, stack)
         if hint:
@@ -145,7 +145,7 @@ class Supervisor:
         for offset, error in skipped:
             self._counters.skipped.append(index := wording.clean_index(task.names[offset]))
             file = f" ({path})" if (path := file_noted(error)) else ""
-            log.warning("Skipped sample %s%s: %s", show(index), file, wording.summary(error))
+            log_warning("Skipped sample %s%s: %s", show(index), file, wording.summary(error))
 
 
 def _blame(task: Task, offset: int | None, error: Exception) -> None:

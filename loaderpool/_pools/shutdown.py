@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from signal import SIGKILL, SIGTERM
 
-from loaderpool._common import Phase, ignoring, log
+from loaderpool._common import Phase, ignoring, log_warning
 from loaderpool._native.memory import pid
 from loaderpool._native.process import interrupt_is_held, uninterrupted, with_signals_held
 
@@ -35,7 +35,7 @@ _exiting = False
 
 def log_stopped(status: WorkerStatus, overdue: bool) -> None:
     if overdue or status.phase not in (Phase.STARTING, Phase.IDLE, Phase.LEAVING):
-        log.warning(
+        log_warning(
             "DataLoader worker (%s) was stopped %s, because %s. Whatever it was writing may be incomplete.",
             status.process,
             "in its finalizers" if status.phase == Phase.LEAVING else status.activity,

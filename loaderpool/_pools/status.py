@@ -33,7 +33,7 @@ class WorkerStatus:
         phase, current, steps, suspects = reading
         busy = Phase.FETCH <= phase <= Phase.PICKLE
         task = next((task for sent, task in list(unanswered) if busy and (sent, task.number) == current), None)
-        names = None if task is None else task.names
+        names = task.names if task is not None else () if role is Role.INDEXED else None
         offset = suspects[0] if names is not None and len(suspects) == 1 and suspects[0] < len(names) else None
         index = None if names is None or offset is None else wording.clean_index(names[offset])
         activity = wording.activity(phase, names, offset) + role.title

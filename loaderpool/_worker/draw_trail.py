@@ -3,7 +3,7 @@
 A small state is just taken again after each such batch. For a large one that would cost far more than the batch.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -43,9 +43,9 @@ class DrawTrail:
         self._left: object = None
         self._reported = 0
 
-    @classmethod
-    def after(cls, snapshot: Snapshot | None, interleaved: bool) -> "DrawTrail | None":
-        return cls(snapshot, interleaved) if snapshot and snapshot.size >= _BYTES_PER_ENTRY else None
+    @staticmethod
+    def suits(snapshot: Snapshot | None) -> TypeGuard[Snapshot]:
+        return snapshot is not None and snapshot.size >= _BYTES_PER_ENTRY
 
     @property
     def is_full(self) -> bool:

@@ -25,10 +25,10 @@ _UNSURE = (
     "The stream raised before the state was saved, but not as it was read again, so it may resume an item early or "
     "late. Give it state_dict() and load_state_dict()."
 )
-_REDRAWN = (
-    "The stream draws from a global generator or rng() both as it starts and for its items, so one batch before the "
-    "loaded position was read again with other numbers. If those choose the items, up to a batch of them may repeat "
-    "and others be lost. Take a state_dict() early in the run: all later ones are exact."
+_REPEATS = (
+    "The stream repeats some batches: it goes on from {} before the loaded position. It draws both as it starts and "
+    "for its items, and reading it again didn't repeat those draws. Take a state_dict() early in the run, after which "
+    "all are exact."
 )
 
 
@@ -60,12 +60,12 @@ class StreamFetcher(Fetcher):
         self._source, self._batches, self._may_be_spent = self._iterable(), mark.snapshot_at[0], False
         if not self._batches and mark.snapshot is not None and not stateful.is_from_hugging_face(self._source):
             self._carry_over(mark.snapshot, start)
-        recorded = self._open(mark).draws
-        if recorded is None or self._batches == mark.batches:
-            return self._read_forward(mark, {})
-        with generators.preserved() if self._reserve is None else contextlib.nullcontext():
-            self._read_first_as_recorded(mark, *recorded)
-            self._read_forward(mark, recorded[0])
+        if 0 < self._batches < mark.batches and mark.snapshot is not None and mark.snapshot.has_draws:
+            with generators.preserved() if self._reserve is None else contextlib.nullcontext():
+                self._follow_trail(mark)
+        else:
+            self._open(mark)
+            self._read_forward(mark, {})
 
     def _open(self, mark: Mark) -> Pass:
         self._batches, self._unread = mark.snapshot_at[0], True
@@ -143,17 +143,32 @@ class StreamFetcher(Fetcher):
             )
         return builder.result if builder else tuple
 
-    def _read_first_as_recorded(self, mark: Mark, before: dict[int, States], after: States) -> None:
-        """This read also starts the stream over. If that is seen to draw, it needs the numbers of the epoch's start."""
-        at_start = get_states(self.worker_rng())
-        collate = self._read_again(before[self._batches + 1])
-        if get_states(self.worker_rng()) != after:
-            set_states(at_start, self.worker_rng())
-            self._open(mark)
-            collate = self._read_again(None)
-            set_states(after, self.worker_rng())
-            self._warnings += [_REDRAWN] if before[self._batches] != after else []
-        collate()
+    def _follow_trail(self, mark: Mark) -> None:
+        """The first read also starts the stream over. If that touches a generator, the trail's numbers are no use."""
+        rng = self.worker_rng()
+        as_built, at_start = Pass(self._source).snapshot_between(), get_states(rng)
+        before, after_first = self._open(mark).draws
+        collate = self._read_again(first := before[self._batches + 1])
+        if get_states(rng) == after_first:
+            collate()
+            return self._read_forward(mark, before)
+        set_states(at_start, rng)
+        if self._reaches_snapshot_from_start(mark, as_built, first):
+            return self._read_forward(mark, before)
+        set_states(at_start, rng)
+        self._open(mark)
+        self._warnings.append(_REPEATS.format(mark.batches - self._batches))
+        self._batches = mark.batches
+
+    def _reaches_snapshot_from_start(self, mark: Mark, as_built: Snapshot | None, expected: States) -> bool:
+        with ignoring(Exception):
+            Pass(self._source, as_built)
+            stream = self._open(Mark())
+            self._read_forward(mark._replace(batches=mark.snapshot_at[0]), {})
+            reached, saved = stream.snapshot(), mark.snapshot
+            same_draws = self._seeds.repeatable or get_states(self.worker_rng()) == expected
+            return same_draws and reached is not None and saved is not None and reached.has_states_of(saved)
+        return False
 
     def _fail_again(self, taken: int, expected: int) -> None:
         self._start_batch()
@@ -215,7 +230,8 @@ class StreamFetcher(Fetcher):
 
     def _take_snapshot(self, stream: Pass) -> None:
         self._move_mark(snapshot=(snapshot := stream.snapshot()), snapshot_at=(self._batches, 0, (0, 0)))
-        self._trail = DrawTrail.after(snapshot, interleaved=self._reserve is None and not self._seeds.repeatable)
+        interleaved = self._reserve is None and not self._seeds.repeatable
+        self._trail = DrawTrail(snapshot, interleaved) if DrawTrail.suits(snapshot) else None
 
     def _collate(self, builder: Builder) -> Any:
         if self._cursor.slow:

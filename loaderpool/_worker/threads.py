@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from loaderpool._native.board import Board, Cursor
-from loaderpool._native.process import add_signal_stack
+from loaderpool._native.process import add_signal_stack, with_signals_held
 
 
 class _Call:
@@ -29,8 +29,8 @@ class FetchThreads:
             for slot in range(1, count + 1)
         ]
         try:
-            for thread in self._threads:
-                thread.start()
+            # The wait in `start` isn't safe against a signal handler's exception.
+            with_signals_held(lambda: [thread.start() for thread in self._threads])  # type: ignore[func-returns-value]
         except BaseException:
             self.close()
             raise
@@ -73,9 +73,12 @@ class FetchThreads:
         return [(call.value, call.error) for call in calls]
 
     def close(self) -> None:
-        self._closed = True
-        for _ in self._threads:
+        with_signals_held(self._close)  # a Thread's death runs a weak callback, which would lose such an exception
+
+    def _close(self) -> None:
+        self._closed, threads, self._threads = True, self._threads, []
+        for _ in threads:
             self._calls.put(None)
-        for thread in self._threads:
+        for thread in threads:
             if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(0.2 / len(self._threads))
+                thread.join(0.2 / len(threads))

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from loaderpool._batch import decode, encode
-from loaderpool._common import EpochStart, Outcome, Reply, Role, Task, WorkerSpec, add_note, log
+from loaderpool._common import EpochStart, Outcome, Reply, Role, Task, WorkerSpec, add_note, log_warning
 from loaderpool._native.indices import Indices
 from loaderpool._native.mailbox import Mailbox
 from loaderpool._pools import BUDGET_PER_WORKER, MOST_GATHERED, Exit, Inbox, MessagePool, WorkerStatus
@@ -98,7 +98,7 @@ class RayPool(MessagePool):
             elif not self._lacking:
                 self._lacking = explain_wait(self._needs, len(self._actors), waiting, time.monotonic() - since)
                 if self._lacking:
-                    log.warning("%s The loader goes on waiting, unless it has a timeout.", self._lacking)
+                    log_warning("%s The loader goes on waiting, unless it has a timeout.", self._lacking)
 
         try:
             while not stopping.is_set():

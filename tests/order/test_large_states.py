@@ -27,11 +27,11 @@ def _no_time_to_spare(monkeypatch):
 class Buffer:
     """Its draws choose the items."""
 
-    def __init__(self, draw, draws_first=False):
-        self.draw, self.draws_first, self.left, self.calls = draw, draws_first, list(range(60)), mmap.mmap(-1, 1)
+    def __init__(self, draw, start=tuple):
+        self.draw, self.start, self.left, self.calls = draw, start, list(range(60)), mmap.mmap(-1, 1)
 
     def __iter__(self):
-        self.draws_first and self.draw()
+        self.start()
         while self.left:
             yield self.left.pop(int(self.draw() * len(self.left)))
 
@@ -67,13 +67,27 @@ def test_so_does_a_feeds():
     assert sorted(seen + flat(resumed(make, loader))) == list(range(60))
 
 
-def test_a_stream_that_also_draws_as_it_starts_says_that_one_batch_may_differ():
+@pytest.mark.parametrize("start", [random.random, lambda: random.seed(7)])
+@pytest.mark.parametrize("as_feed", [False, True])
+def test_a_stream_that_also_draws_as_it_starts_is_read_again_from_there(start, as_feed):
     def make():
-        return Loader(Buffer(random.random, draws_first=True), 2, num_workers=1, seed=0)
+        return Loader(Feed(lambda: stream, int) if as_feed else stream, 2, num_workers=1, seed=0)
 
-    list(itertools.islice(loader := make(), 9))
-    with pytest.warns(UserWarning, match="both as it starts"):
-        assert len(list(resumed(make, loader))) == 21
+    stream = Buffer(random.random, start)
+    seen = flat(itertools.islice(loader := make(), 9))
+    assert seen + flat(resumed(make, loader)) == flat(make())
+
+
+@pytest.mark.parametrize("as_feed", [False, True])
+def test_if_that_leads_elsewhere_it_loses_nothing_and_says_that_it_repeats(as_feed):
+    def make():
+        return Loader(Feed(lambda: stream, int) if as_feed else stream, 2, num_workers=1, seed=0)
+
+    stream = Buffer(random.random, random.random)
+    seen = flat(itertools.islice(loader := make(), 9))
+    stream.left.reverse()
+    with pytest.warns(UserWarning, match="goes on from 8 before"):
+        assert sorted(seen[:2] + flat(resumed(make, loader))) == list(range(60))
 
 
 def test_one_that_draws_only_as_it_starts_or_later_is_exact():

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import functools
+import io
+import logging
 import os
 import signal
 import sys
@@ -46,10 +48,20 @@ def decorated(function):
     return wrapper
 
 
+def chained(function):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        function(*arguments)
+        raise Preempted
+
+    return wrapper
+
+
 def handlers():
     """Each has new code, so that none is known from an earlier test."""
     exec(
         "def plain(*_): raise Preempted\n"
+        "def quiet(*_): pass\n"
         "def once(number, _): signal.signal(number, signal.SIG_IGN); raise Preempted\n"
         "class Job:\n def stop(self, *_): raise Preempted\n def __call__(self, *_): raise Preempted",
         made := {"Preempted": Preempted, "signal": signal},
@@ -60,6 +72,7 @@ def handlers():
         "object": made["Job"](),
         "partial": functools.partial(made["plain"], "job"),
         "decorated": decorated(made["plain"]),
+        "chained": chained(made["quiet"]),
     }
 
 
@@ -108,6 +121,19 @@ def test_a_datasets_own_errors_are_still_skipped(action, workers):
         send()
     except Preempted:
         assert flat(Loader(Made(8, At(5, action)), 4, num_workers=workers, max_skips=1)) == [0, 1, 2, 3, 4, 6, 7]
+
+
+def test_logging_a_skip_does_not_swallow_it():
+    class Stream(io.StringIO):
+        def write(self, text):
+            send()
+
+    logging.getLogger("loaderpool").addHandler(handler := logging.StreamHandler(Stream()))
+    try:
+        with pytest.raises(Preempted):
+            list(Loader(Made(4, fail_at_one), 4, max_skips=1))
+    finally:
+        logging.getLogger("loaderpool").removeHandler(handler)
 
 
 def test_no_fork_hook_swallows_it(run):

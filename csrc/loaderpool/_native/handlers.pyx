@@ -14,7 +14,9 @@ cdef enum:
     MOST_WRAPPERS = 16
 
 cdef tuple USUAL = (SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU)
-cdef dict codes = {}  # by address, since equal code may be another function's
+# By address, since equal code may be another function's.
+cdef dict codes = {}
+cdef dict wrappers = {}
 
 
 cdef note(handler):
@@ -28,7 +30,9 @@ cdef note(handler):
             handler = handler.func
         elif kind is not FunctionType:
             handler = kind.__call__
-        elif "__wrapped__" in handler.__dict__:  # a decorator's own code may also be around a dataset's
+        elif "__wrapped__" in handler.__dict__:
+            code = handler.__code__
+            wrappers[<size_t><void *>code] = code
             handler = handler.__wrapped__
         else:
             code = handler.__code__
@@ -60,3 +64,7 @@ def note_handlers():
 
 def is_handler(code):
     return <size_t><void *>code in codes
+
+
+def is_wrapper(code):
+    return <size_t><void *>code in wrappers
