@@ -251,9 +251,13 @@ import_watch = _ImportWatch()
 _on_any_thread: Callable[[], object] | None = None
 
 
-def watch_import(on_any_thread: Callable[[], object] | None = None) -> None:
-    """The watch is never taken off `sys.meta_path`, since an import on another thread would then skip a finder."""
+def watch_import(on_any_thread: Callable[[], object] | None = None) -> bool:
+    """Returns whether the import is yet to come.
+
+    The watch is never taken off `sys.meta_path`, since an import on another thread would then skip a finder.
+    """
     global _on_any_thread
     _on_any_thread = on_any_thread or _on_any_thread
     if _LIBRARY not in sys.modules and import_watch not in sys.meta_path:
         sys.meta_path.insert(0, import_watch)
+    return _loaded is None

@@ -13,7 +13,7 @@ class Runner:
     _surround: Callable[[], AbstractContextManager[None]] | None  # each step of loading
     _scope: Any
     _loading: list[None]
-    _import_watch: Any
+    _import_watch: Any  # None once the framework has been imported
     def _run(self, fetcher: Any, action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """With `rng()` and the seeding of a newly imported framework left to the fetcher meanwhile."""
     def submit(self, worker: int, task: Task) -> None: ...

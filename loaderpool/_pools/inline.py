@@ -21,7 +21,7 @@ class InlinePool(Runner, Pool):
 
     def __init__(self) -> None:
         self._mailbox, self._fetchers = Mailbox(), []
-        self._scope, self._loading, self._import_watch = generators.scope, generators.loading, frameworks.import_watch
+        self._scope, self._loading = generators.scope, generators.loading
 
     @property
     def inbox(self) -> Mailbox:
@@ -30,7 +30,7 @@ class InlinePool(Runner, Pool):
     def start(self, specs: Sequence[WorkerSpec]) -> None:
         self._specs = specs
         self.survives_fork = specs[0].options.threads_per_worker == 1
-        frameworks.watch_import()
+        self._import_watch = frameworks.import_watch if frameworks.watch_import() else None
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
         self._clear()

@@ -17,3 +17,14 @@ cdef class Board:
     cpdef start_task(self, int64_t generation, int64_t number)
     cpdef check_owner(self)
     cdef int check_wanted(self) except -1
+
+cdef class Cursor:
+    cdef Board board
+    cdef lp_slot *slot
+    cdef public double slow_from, fetching
+    cdef readonly list slow
+    cdef public Py_ssize_t taken
+    cpdef begin_batch(self)
+    cdef double enter(self, int64_t offset) except -1
+    cdef int leave(self, double started) except -1
+    cpdef fetch(self, dataset, key, int64_t offset)

@@ -116,12 +116,6 @@ cdef class Board:
 
 @cython.final
 cdef class Cursor:
-    cdef Board board
-    cdef lp_slot *slot
-    cdef public double slow_from, fetching
-    cdef readonly list slow
-    cdef public Py_ssize_t taken
-
     def __cinit__(self, Board board not None, int slot):
         if not 0 <= slot <= LP_MAX_THREADS:
             raise IndexError(slot)
@@ -137,18 +131,18 @@ cdef class Cursor:
     def offset(self, int64_t offset):
         self.slot.offset = offset
 
-    def begin_batch(self):
+    cpdef begin_batch(self):
         self.slot.offset = -1
         if self.slow:
             self.slow = []
 
-    cdef inline double enter(self, int64_t offset) except -1:
+    cdef double enter(self, int64_t offset) except -1:
         self.board.check_wanted()
         self.board.fields.phase = LP_FETCH
         self.slot.offset = offset
         return now()
 
-    cdef inline int leave(self, double started) except -1:
+    cdef int leave(self, double started) except -1:
         cdef double seconds = now() - started
         self.board.check_owner()
         self.fetching += seconds

@@ -4,10 +4,6 @@ from queue import Empty, SimpleQueue
 
 
 cdef class Mailbox:
-    # Holding the GIL is all the locking that the list needs.
-    cdef list replies
-    cdef object signals
-
     def __cinit__(self):
         self.replies, self.signals = [], SimpleQueue()
 

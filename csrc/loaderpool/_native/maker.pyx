@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from loaderpool._native.board cimport LP_FETCH, Board
+from loaderpool._native.board cimport LP_COLLATE, LP_FETCH, Board, Cursor
 from loaderpool._native.clock cimport now
 from loaderpool._native.indices cimport Indices
 from loaderpool._native.tasks cimport Task
@@ -10,7 +10,8 @@ from loaderpool._native.tasks cimport Task
 
 cdef class BatchMaker:
     cdef public Board _board
-    cdef public object seeder, _cursor, _collator, _reserve, _samples, _shortcut, _names
+    cdef public Cursor _cursor
+    cdef public object seeder, _collator, _reserve, _samples, _shortcut, _names
     cdef public dict _generators
     cdef public int64_t samples, _number, _place, _loads
     cdef public bint _batched, _is_plain, _may_substitute, _names_are_places, _reseeds
@@ -47,15 +48,19 @@ cdef class BatchMaker:
     cpdef _restart(self):
         if self._reseeds:
             self.seeder.seed(self._number)
-        self._generators = {}
+        if self._generators:
+            self._generators = {}
         self._cursor.begin_batch()
         self._board.fields.phase = LP_FETCH
 
     cpdef _make_plainly(self, list listed):
-        cdef list single = []
         self._restart()
-        builder = self._collator.start(len(listed), self._names) if self._batched else None
-        self._cursor.fetch_run(self._samples, listed, builder.add if self._batched else single.append)
+        if self._batched:
+            builder = self._collator.start(len(listed), self._names)
+            self._cursor.fetch_run(self._samples, listed, builder.add)
+        else:
+            single = [self._cursor.fetch(self._samples, listed[0], 0)]
+            self._board.fields.phase = LP_COLLATE
         self.samples = len(listed)
         if self._cursor.slow:
             self._note_slow()

@@ -6,7 +6,7 @@ from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from loaderpool._native.leaves cimport (
-    FIRST_TENSOR, copy_out, empty_leaf, inspect, lp_view, lp_view_bytes, lp_view_set_contiguous,
+    FIRST_TENSOR, NOT_A_LEAF, copy_out, empty_leaf, inspect, lp_view, lp_view_bytes, lp_view_set_contiguous,
 )
 
 import numpy as np
@@ -57,7 +57,8 @@ cdef class Walk:
         if kind is ndarray and alone and owns_its_memory(borrowed):
             return <object>borrowed
         value = result = <object>borrowed
-        if not alone:
+        cdef int code = NOT_A_LEAF if kind is ndarray else inspect(value, &view)
+        if not alone and code == NOT_A_LEAF:
             self.copies[<size_t>borrowed] = value, value  # a container inside itself stays as it is
         if kind is list or kind is tuple:
             result = []
@@ -72,30 +73,28 @@ cdef class Walk:
                 result[name] = self.visit(part, alone, depth + 1)
         elif kind is ndarray:
             result = self.noted(self.copy_other(value) if 0 in value.strides else value.copy(order="K"), value)
-        elif inspect(value, &view) >= FIRST_TENSOR:
+        elif code >= FIRST_TENSOR:
             if not (alone and self.framework().is_private(value)):
-                result = self.noted(self.copy_tensor(value), value)
+                result = self.noted(self.copy_tensor(value, code, &view), value)
         elif isinstance(value, containers):
             result = self.visit_other(value, alone, depth)
         if not alone:
             self.copies[<size_t>borrowed] = value, result
         return result
 
-    cdef copy_tensor(self, tensor):
-        cdef lp_view view, usual
+    cdef copy_tensor(self, tensor, int code, lp_view *view):
+        cdef lp_view usual = view[0]
+        cdef int axis
         storage = tensor.untyped_storage()  # held, since another thread may give the tensor other memory meanwhile
-        cdef bint is_simple = not (tensor.__dict__ or storage.is_shared())
-        cdef int axis, code = inspect(tensor, &view)
-        if is_simple and code >= FIRST_TENSOR and 0 < lp_view_bytes(&view) <= SMALL_LEAF:
-            usual = view
-            lp_view_set_contiguous(&usual)
-            for axis in range(view.ndim):
-                is_simple &= view.strides[axis] == usual.strides[axis]
-            if is_simple:
-                copy = empty_leaf(code, &usual)
-                copy_out(usual.data, &view, True, 0)
-                return copy
-        return self.framework().private_copy(tensor)
+        cdef bint is_simple = 0 < lp_view_bytes(view) <= SMALL_LEAF and not (tensor.__dict__ or storage.is_shared())
+        lp_view_set_contiguous(&usual)
+        for axis in range(view.ndim):
+            is_simple &= view.strides[axis] == usual.strides[axis]
+        if not is_simple:
+            return self.framework().private_copy(tensor)
+        copy = empty_leaf(code, &usual)
+        copy_out(usual.data, view, True, 0)
+        return copy
 
     cdef visit_other(self, value, bint alone, int depth):
         cdef Py_ssize_t i = 0

@@ -1,0 +1,5 @@
+cdef class Mailbox:
+    # Holding the GIL is all the locking that the list needs.
+    cdef list replies
+    cdef object signals
+    cpdef wake(self)
