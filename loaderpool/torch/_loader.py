@@ -163,7 +163,7 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         overlap_epochs: Workers begin the next epoch before it is asked for. Needs `persistent_workers` and `seed`.
         shard: Gives this rank only its part of each epoch: `(rank, world_size)`, or "auto" under torchrun, MPI or
             srun. It takes the place of a `DistributedSampler`, and needs `seed`.
-        device: Batches arrive on this device, such as "cuda", copied ahead of `next()`.
+        device: Batches arrive on this device, such as "cuda". With workers they are copied ahead of `next()`.
         cluster: A `loaderpool.ray.RayCluster`, to run the workers on other machines.
     """
 

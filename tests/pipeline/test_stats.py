@@ -77,7 +77,7 @@ def test_thread_pools_inside_the_workers_get_advice(monkeypatch):
 
 def slow_indices():
     for index in range(20):
-        time.sleep(0.01)
+        time.sleep(0.02)
         yield index
 
 

@@ -185,7 +185,7 @@ def test_a_timeout_shows_the_sample_and_the_stack(threads):
 def stall_logged(monkeypatch):
     """A descriptor that is readable, in forked workers too, once the loader has logged."""
     logged = os.eventfd(0)
-    monkeypatch.setattr(supervisor.log, "filters", [lambda _: os.eventfd_write(logged, 1) or True])
+    monkeypatch.setattr(logging.getLogger("loaderpool"), "filters", [lambda _: os.eventfd_write(logged, 1) or True])
     yield logged
     os.close(logged)
 

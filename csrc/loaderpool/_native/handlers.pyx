@@ -6,13 +6,14 @@ A handler often takes itself off before it raises, so they are noted ahead of ti
 from libc.signal cimport SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU
 from libc.stdint cimport uint64_t
 
-from _signal import NSIG, getsignal
+import _signal
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 cdef enum:
     MOST_WRAPPERS = 16
 
+cdef object getsignal = _signal.getsignal  # signal's own makes an enum of each answer, which takes a microsecond
 cdef tuple USUAL = (SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU)
 # By address, since equal code may be another function's.
 cdef dict codes = {}
@@ -42,9 +43,8 @@ cdef note(handler):
 
 cdef int note_usual_handlers() except -1:
     """Quick enough for every batch."""
-    ask = getsignal
     for number in USUAL:
-        handler = ask(number)
+        handler = getsignal(number)
         if callable(handler):
             note(handler)
     return 0
@@ -53,9 +53,8 @@ cdef int note_usual_handlers() except -1:
 def note_handlers():
     cdef uint64_t mask = 0
     cdef int number
-    ask = getsignal
-    for number in range(1, min(<int>NSIG, 65)):
-        handler = ask(number)
+    for number in range(1, min(<int>_signal.NSIG, 65)):
+        handler = getsignal(number)
         if callable(handler):
             note(handler)
             mask |= <uint64_t>1 << (number - 1)
