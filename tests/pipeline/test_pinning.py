@@ -83,7 +83,7 @@ def test_locking_changes_no_layout_and_parts_nothing(workers):
     assert all(locked[key].strides == plain[key].strides for key in ("crop", "wide"))
 
 
-def test_a_view_with_gaps_keeps_the_order_of_its_axes():
+def test_a_locked_view_with_gaps_keeps_the_order_of_its_axes():
     crop = np.arange(120.0).reshape(4, 5, 6).transpose(2, 0, 1)[1:, 1:3, ::2]
     locked = LockStage().process(crop)
     assert_same(locked, crop)
