@@ -20,6 +20,8 @@ def _trim(stack: re.Match[str]) -> str:
     frames = list(_FRAME.finditer(stack[3]))[::outward]
     ours = [depth for depth, frame in enumerate(frames) if frame[1].startswith(_OURS)]
     entries = [depth for depth in ours if frames[depth][1].endswith("/_worker/main.py")]
+    if entries and frames[entries[0]][0].endswith(" in _report_stacks\n"):
+        return ""
     end = entries[0] if entries else ours[-1] if ours else len(frames)
     kept = [frame[0] for depth, frame in enumerate(frames[:end]) if depth not in ours]
     return stack[1] + "".join(kept[::outward]) if kept else ""

@@ -186,6 +186,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
             return None
         if self._cursor.slow:
             self._note_slow()
+        self._board.phase = COLLATE  # also if the last sample was skipped
         return builder.result()
 
     def _fetch_in_turn(self, listed: list[Any], offsets: Sequence[int]) -> Any:

@@ -167,11 +167,12 @@ def in_pairs(samples):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [Made, Batched])
-def test_a_collate_fn_that_refuses_the_shortened_batch_is_blamed_and_no_good_sample(kind, workers):
-    iterator = iter(loader := Loader(kind(8, At(1, fail)), 4, num_workers=workers, collate_fn=in_pairs, max_skips=9))
+@pytest.mark.parametrize("bad", [1, 3])
+def test_a_collate_fn_that_refuses_the_shortened_batch_is_blamed_and_no_good_sample(bad, kind, workers):
+    iterator = iter(loader := Loader(kind(8, At(bad, fail)), 4, num_workers=workers, collate_fn=in_pairs, max_skips=9))
     with pytest.raises(ValueError, match="3 samples make no pairs") as caught:
         next(iterator)
-    assert "of 3 samples and not 4. max_skips had left out sample 1 (ValueError: corrupt" in full_text(caught.value)
+    assert f"of 3 samples and not 4. max_skips had left out sample {bad} (ValueError" in full_text(caught.value)
     assert list(iterator) == [[4, 5, 6, 7]] and loader.stats().skipped == ()
 
 

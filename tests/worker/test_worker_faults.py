@@ -95,6 +95,7 @@ def test_a_death_names_cause_stage_and_sample(action, number, code, has_stack, s
     files = set(re.findall(r'File "(.*)"', str(error)))
     assert bool(files) == has_stack and not any("/loaderpool/_" in file or "multiprocessing" in file for file in files)
     assert "in test_a_death" not in str(error)  # which the worker was forked from
+    assert str(error).count("most recent call") == has_stack  # and none of our own threads
     assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
     with pytest.raises(WorkerDiedError):  # and not a short epoch
         next(iterator)
