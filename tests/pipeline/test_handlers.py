@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import io
+import linecache
 import logging
 import os
 import signal
@@ -237,6 +238,8 @@ def test_a_handler_at_any_line_is_heard_and_its_state_is_exact(kind, raises, sam
         lines = run_epoch(loader, whole)
         whole += (batch.tolist() for batch in loader)
     moments = [(line, time) for line, times in lines.items() for time in {(times + 1) // 2, times}]
+    # Python looks for signals at calls and loops, and so never on its way into a `finally`.
+    moments = [each for each in moments if linecache.getline(each[0][0], each[0][1] - 1).strip() != "finally:"]
     assert len(moments) > 400
     for moment in sampled(moments[:: 9 if kind == "workers" else 1], 11):
         states, batches = [], []
