@@ -117,7 +117,7 @@ class Options:
 
     def followed(self) -> dict[str, Any]:
         """What running workers are sent at each epoch's start."""
-        return {name: getattr(self, name) for name in _FOLLOWED}
+        return {name: getattr(self, name) for name in self.names(change=Change.FOLLOW)}
 
     @property
     def prefetch(self) -> int:
@@ -135,4 +135,3 @@ class Options:
 
 
 _FIELDS = fields(Options)
-_FOLLOWED = Options.names(change=Change.FOLLOW)

@@ -62,12 +62,10 @@ class CheckedShortcut:
         found = None
         with ignoring(Exception):
             if options.shortcuts and options.threads_per_worker == 1:
-                by_key = framework().shortcut_for_keys
-                found = (
-                    choose_shortcut(dataset, collator.stacking)
-                    if collator.batched
-                    else by_key(dataset, options.collate_fn)
-                )
+                if collator.batched:
+                    found = choose_shortcut(dataset, collator.stacking)
+                else:
+                    found = framework().shortcut_for_keys(dataset, options.collate_fn)
         return None if found is None else cls(found, dataset, collator, reserve)
 
     def make(self, indices: Any, note: Callable[[], Notes]) -> Any:

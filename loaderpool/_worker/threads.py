@@ -29,11 +29,14 @@ class FetchThreads:
             for slot in range(1, count + 1)
         ]
         try:
-            # The wait in `start` isn't safe against a signal handler's exception.
-            with_signals_held(lambda: [thread.start() for thread in self._threads])  # type: ignore[func-returns-value]
+            with_signals_held(self._start)  # the wait in `Thread.start` isn't safe against a handler's exception
         except BaseException:
             self.close()
             raise
+
+    def _start(self) -> None:
+        for thread in self._threads:
+            thread.start()
 
     def _serve(self, board: Board, slot: int, in_worker: bool) -> None:
         cursor = Cursor(board, slot)

@@ -1,43 +1,26 @@
 """A signal handler may call `close()` between any two lines. The loop is told so, and a resume is exact."""
 
-import collections
-import os
 import signal
 import sys
 import threading
-from pathlib import Path
 
 import kinds
 import pytest
 from support import Made
+from tracing import acting_at, moments_of
 
-import loaderpool
 from loaderpool import Feed, Loader
-
-PACKAGE = str(Path(loaderpool.__file__).parent)
 
 
 def run_epoch(loader, close_at=None):
     """Returns the batches, and how often each line ran. `close_at` is a line, and the time that it is reached."""
-    lines, batches, trainer, usual = collections.Counter(), [], os.getpid(), sys.gettrace()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE) or os.getpid() != trainer:
-            return None
-        if event == "line":
-            lines[line := (frame.f_code.co_filename, frame.f_lineno)] += 1
-            if (line, lines[line]) == close_at:
-                loader.close()
-        return trace
-
-    sys.settrace(trace)
+    batches = []
     try:
-        for batch in loader:
-            batches.append(batch)
+        with acting_at(close_at, loader.close) as lines:
+            for batch in loader:
+                batches.append(batch)
     except RuntimeError as error:
         assert "was closed" in str(error), close_at
-    finally:
-        sys.settrace(usual)
     return batches, lines
 
 
@@ -61,7 +44,7 @@ def test_closing_at_any_line_loses_nothing(source, options, every, sampled, sile
 
     with make() as unbroken:
         (first, lines), second = run_epoch(unbroken), list(unbroken)
-    moments = [(line, time) for line, times in lines.items() for time in {(times + 1) // 2, times}]
+    moments = moments_of(lines)
     assert len(moments) > 500
     for moment in sampled(moments[::every], 11):
         with make() as loader, make() as resumed:

@@ -1,24 +1,18 @@
 """What a signal handler raises comes out of that very `iter()` or `next()`, and a state that it takes is exact."""
 
-import collections
 import contextlib
 import functools
 import io
 import linecache
 import logging
-import os
 import signal
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import At, Made, flat
+from tracing import acting_at, moments_of
 
-import loaderpool
 from loaderpool import Feed, Loader
-
-PACKAGE = str(Path(loaderpool.__file__).parent)
 
 
 class Preempted(TimeoutError, RuntimeError, TypeError, ValueError, LookupError):
@@ -198,28 +192,19 @@ LOADERS = {
 
 def run_epoch(loader, batches, moment=None):
     """Sends the signal at `moment`, which is a line and the time that it is reached. Returns how often each ran."""
-    lines, trainer, usual = collections.Counter(), os.getpid(), sys.gettrace()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE) or os.getpid() != trainer:
-            return None
-        if event == "line":
-            lines[line := (frame.f_code.co_filename, frame.f_lineno)] += 1
-            if (line, lines[line]) == moment:
-                sent.append(len(batches))
-                send()
-        return trace
-
     sent = []
-    sys.settrace(trace)
+
+    def note_and_send():
+        sent.append(len(batches))
+        send()
+
     try:
-        for batch in loader:
-            batches.append(batch.tolist())
+        with acting_at(moment, note_and_send) as lines:
+            for batch in loader:
+                batches.append(batch.tolist())
     except Preempted:
         assert sent == [len(batches)], moment
         raise
-    finally:
-        sys.settrace(usual)
     return lines if moment is None else sent
 
 
@@ -237,7 +222,7 @@ def test_a_handler_at_any_line_is_heard_and_its_state_is_exact(kind, raises, sam
     with make() as loader:
         lines = run_epoch(loader, whole)
         whole += (batch.tolist() for batch in loader)
-    moments = [(line, time) for line, times in lines.items() for time in {(times + 1) // 2, times}]
+    moments = moments_of(lines)
     # Python looks for signals at calls and loops, and so never on its way into a `finally`.
     moments = [each for each in moments if linecache.getline(each[0][0], each[0][1] - 1).strip() != "finally:"]
     assert len(moments) > 400

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from loaderpool._batch import SharedList
-from loaderpool._common import Substitute, errors
+from loaderpool._common import Substitute, raise_if_from_handler
 from loaderpool.torch._unpatched import PLAIN_SEQUENCES, Locator, Originals
 
 from . import originals
@@ -95,8 +95,7 @@ class FusedImages(Substitute):
             if (read := readers[id(part)]) is None or part.transform is None or (found := read(part, place)) is None:
                 return None
         except (AttributeError, LookupError, TypeError, ValueError) as error:  # the dataset will say what is wrong
-            if errors.from_signal_handler(error):
-                raise
+            raise_if_from_handler(error)
             return None
         if (fused := self._fused.get(id(part.transform))) is None:
             if len(self._fused) > len(self._methods):  # some have been replaced

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderpool._common import errors, ignoring
+from loaderpool._common import ignoring, raise_if_from_handler
 from loaderpool._native.pictures import Picture
 from loaderpool.torch import _private
 from loaderpool.torch._unpatched import Watch, is_unpatched
@@ -169,8 +169,7 @@ class Parts:
             same_arrays = not self._arrays or [array.tolist() for array in self._arrays] == self._arrays_were
             return same_arrays and self._settings == self._settings_were
         except (RuntimeError, ValueError) as error:  # an array was replaced, and == gave an array
-            if errors.from_signal_handler(error):
-                raise
+            raise_if_from_handler(error)
             return False
 
     def libraries_are_intact(self) -> bool:
