@@ -4,10 +4,20 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from loaderpool._common import Framework, Options, frameworks, show, whole_number
-from loaderpool._order import Inputs, KeyedRandomness, KeyedSampler, Randomness, SamplerChain, from_dict, make_source
+from loaderpool._order import (
+    Checkpoint,
+    Inputs,
+    KeyedRandomness,
+    KeyedSampler,
+    Randomness,
+    SamplerChain,
+    Source,
+    from_dict,
+    make_source,
+)
 from loaderpool._pipeline import BatchInfo, BetweenIterators, Plan, Stage, Stats
 from loaderpool._pools import Cluster, InlinePool, Pool, ProcessPool, check_cluster
 from loaderpool._replay import replay
@@ -50,6 +60,8 @@ class LoaderBase:
     _lp_drawn_seed: int | None = None
     _lp_shard: tuple[int, int] | None = None
     _lp_cluster: Cluster | None = None
+    # Each lets a training framework save and resume our loaders, if the program has imported it.
+    _lp_joiners: ClassVar[list[Callable[[], None]]] = []
     last_batch = _LastBatch()
 
     if TYPE_CHECKING:
@@ -64,6 +76,11 @@ class LoaderBase:
         if name == "num_workers" and isinstance(value, str):
             value = Options.check(name, value)
         super().__setattr__(name, value)
+
+    def _lp_join_frameworks(self) -> None:
+        """As it is built, and again where a framework that was imported later first touches it."""
+        for join in self._lp_joiners:
+            join()
 
     def _lp_plan(self) -> Plan:
         raise NotImplementedError
@@ -117,14 +134,15 @@ class LoaderBase:
         It is cheap enough to take at every step. With a seed, a resume repeats the order and the augmentation; without
         one, only the order.
         """
-        return self._lp_state(asked=True)
+        return self._lp_kept.tracker.state(self._lp_samplers(), self.dataset, self._lp_describe)
 
-    def _lp_state(self, asked: bool) -> dict[str, Any]:
-        def describe() -> Any:
-            plan = self._lp_plan()
-            return plan.source, plan.randomness
+    def _lp_checkpoint(self, fresh: bool) -> Checkpoint:
+        """The state before it is text, which is cheap enough for a framework to take for every batch."""
+        return self._lp_kept.tracker.checkpoint(self._lp_samplers(), self.dataset, self._lp_describe, fresh)
 
-        return self._lp_kept.tracker.state(self._lp_samplers(), self.dataset, describe, asked)
+    def _lp_describe(self) -> tuple[Source, Randomness]:
+        plan = self._lp_plan()
+        return plan.source, plan.randomness
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator go on from `state`, which `state_dict` gave. `{}` changes nothing.
@@ -143,7 +161,9 @@ class LoaderBase:
                 self._lp_own_sampler.seed = self.seed
 
     def replay(self, epoch: int, number: int) -> Any:
-        """Makes a batch again in this process, with the random numbers that it had, and changes nothing.
+        """Makes a batch again, with the random numbers that it had, and changes nothing.
+
+        It does so in this process, unless there is a `worker_init_fn` or the dataset asks which worker it is in.
 
         Args:
             epoch: The batch's epoch, as in `last_batch`.

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from loaderpool._base import LoaderBase
 from loaderpool._batch import default_collate, unchanged
 from loaderpool._common import Options, flag, framework, show
-from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, resolve_shard
+from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
 from loaderpool._pipeline import BetweenIterators, Iterator, LockStage, Plan
 from loaderpool._pools import Cluster, check_cluster, check_context
 from loaderpool._report import report_at_exit
@@ -78,7 +78,8 @@ class Loader(LoaderBase):
         shortcuts: Allows faster ways to the same batches, for well-known datasets such as arrays and `Arrays`.
         overlap_epochs: Workers begin the next epoch before it is asked for. Needs `persistent_workers`.
         shard: Gives this rank only its part of each epoch: `(rank, world_size)`, or "auto" under torchrun, MPI or
-            srun. With `shuffle` it needs `seed`.
+            srun. With `shuffle` it needs `seed`. `(0, 1)` says that you divide the data yourself, and leaves the rank
+            out of all random numbers.
         cluster: A `loaderpool.ray.RayCluster`, to run the workers on other machines.
     """
 
@@ -125,9 +126,9 @@ class Loader(LoaderBase):
         own_order = self._lp_indexed and sampler is None and batch_sampler is None
         if own_order and not hasattr(dataset, "__len__"):
             raise TypeError(f"dataset needs __len__ unless a sampler is given, and {type(dataset).__name__} has none")
-        if shard is not None and not own_order:
-            raise ValueError("shard can't be used with a sampler, a batch_sampler, a stream or a Feed")
-        if shard is not None and shuffle and seed is None:
+        if divides(shard) and not own_order:
+            raise ValueError("shard can't be used with a sampler, a batch_sampler, a stream or a Feed, except (0, 1)")
+        if divides(shard) and shuffle and seed is None:
             raise ValueError("shard with shuffle=True needs a seed, the same on every rank")
 
         vars(self).update(vars(options))
@@ -147,7 +148,8 @@ class Loader(LoaderBase):
         self._iterator: Iterator | None = None
         self._lp_kept = BetweenIterators()
         report_at_exit(self._lp_kept, self.__repr__)
-        if self._lp_shard is not None or overlap_epochs:
+        self._lp_join_frameworks()
+        if divides(shard) or overlap_epochs:
             len(self)  # raises if a rank would get an empty batch, or the order can't be computed ahead
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -183,6 +185,7 @@ class Loader(LoaderBase):
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. Raises TypeError if that isn't known."""
+        self._lp_join_frameworks()
         self._lp_kept.length_was_asked = not self._lp_indexed
         return self._lp_plan().source.batch_count()
 

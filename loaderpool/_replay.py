@@ -1,23 +1,27 @@
-"""Making one batch again, on the calling thread."""
+"""Making one batch again: on the calling thread, or in new workers if it may depend on being in one."""
 
-import dis
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from loaderpool._batch import encode
 from loaderpool._common import (
     EpochStart,
-    KeyedSeeds,
     Mark,
     Outcome,
     OwnedGenerators,
+    Reply,
     Task,
     WorkerSpec,
     ignoring,
     stateful,
+    worker_info,
 )
-from loaderpool._pipeline import EpochRecord, History, Plan, settings_of
+from loaderpool._pipeline import EpochRecord, History, Plan, settings_of, wait_for_replies
 from loaderpool._pools import InlinePool
+
+_INEXACT = "The batch can't be made exactly, since it {}."
+_OWN_GENERATOR = "draws from {}. Draw from loaderpool.rng()"
 
 
 def _find_task(plan: Plan, history: History, epoch: int, number: int) -> Task:
@@ -31,19 +35,13 @@ def _find_task(plan: Plan, history: History, epoch: int, number: int) -> Task:
     for name, then in record.settings.items():
         if then != settings[name]:
             raise ValueError(f"In epoch {epoch} {name} was {then}, and now it is {settings[name]}.")
-    seen = history.find(epoch, number) or source.task_at(epoch, number, record.start)
-    task = Task(number)
-    task.place, task.indices, task.omit = seen.place, seen.indices, seen.omit
+    return _copy(history.find(epoch, number) or source.task_at(epoch, number, record.start))
+
+
+def _copy(seen: Task) -> Task:
+    task = Task(seen.number, seen.place, seen.indices, seen.names)
+    task.omit = seen.omit
     return task
-
-
-def _sets_something_up(worker_init_fn: Any) -> bool:
-    """Most only seed, which a keyed batch does again anyhow. MONAI's does that through the dataset."""
-    function = getattr(worker_init_fn, "func", worker_init_fn)
-    if not hasattr(function, "__code__") or str(function.__module__).startswith("monai."):
-        return False
-    steps = dis.get_instructions(function)
-    return any(step.opname in ("STORE_ATTR", "STORE_GLOBAL") or step.argval == "dataset" for step in steps)
 
 
 def _contents(batch: Any) -> bytes | None:
@@ -58,38 +56,72 @@ def replay(plan: Plan, history: History, epoch: int, number: int) -> Any:
         raise ValueError("replay needs a loader with a seed: without one, a batch's draws depend on those before it")
     if not source.has_indices:
         raise ValueError("replay needs a map-style dataset: a stream can be read only once, and in order")
-    if source.options.num_workers and _sets_something_up(source.options.worker_init_fn):
-        raise ValueError(
-            "The worker_init_fn changes the dataset or a global, and replay can't run it here. Set things up yourself, "
-            "and replay on a loader without it."
-        )
-    task = _find_task(plan, history, epoch, number)
-    options = replace(source.options, num_workers=0, threads_per_worker=1, shortcuts=False)
+    task, options = (
+        _find_task(plan, history, epoch, number),
+        replace(source.options, threads_per_worker=1, shortcuts=False),
+    )
     spec = WorkerSpec(0, source.role, source.dataset, options, source.inputs.batched, plan.needs_framework)
-    start = EpochStart(KeyedSeeds(seed, epoch, source.rank, source.inputs.shard is not None), options.followed())
+    start = EpochStart(source.seeds(seed, epoch), options.followed())
+    if not options.num_workers:
+        return _make_here(spec, start, task)
+    if options.worker_init_fn is None:
+        with worker_info.pretending(worker_info.WorkerInfo(0, options.num_workers, start.seeds.base, source.dataset)):
+            batch = _make_here(spec, start, task)
+            if not worker_info.asked:
+                return batch
+    # Any worker may have made it, and a persistent one was set up with an earlier epoch's seeds.
+    setups = [start, replace(start, seeds=source.seeds(seed, epoch + 1))][: 1 + options.persistent_workers]
+    first, *others = (batch for setup in setups for batch in _make_in_workers(plan, spec, [setup, start], task))
+    if any(_contents(other) != _contents(first) for other in others):
+        raise ValueError(_INEXACT.format("depends on which worker makes it, or on what that has made before"))
+    return first
+
+
+def _make_here(spec: WorkerSpec, start: EpochStart, task: Task) -> Any:
+    def make() -> Any:
+        pool = InlinePool()
+        try:
+            pool.start([replace(spec, options=replace(spec.options, num_workers=0))])
+            pool.begin([start])
+            pool.submit(0, task)
+            (reply,) = pool.inbox.collect([])
+        finally:
+            pool.close()
+        return _open(reply)
+
     owned = OwnedGenerators(spec.roots, reseeded=True)
     try:
-        batch, moves = _make(spec, start, task), owned.moves()
+        batch, moves = make(), owned.moves()
         # Making it twice shows any state. A generator that is seeded for each sample ends where it ended before.
-        differs = _contents(batch) != _contents(_make(spec, start, task))
-        drawn_from = [path for path, move in owned.moves().items() if move != moves.get(path)]
-        if drawn_from or differs:
-            cause = f"draws from {drawn_from[0]}" if drawn_from else "comes out differently each time"
-            raise ValueError(f"The batch can't be made exactly, since it {cause}. Draw from loaderpool.rng().")
+        differs = _contents(batch) != _contents(make())
+        if drawn_from := [path for path, move in owned.moves().items() if move != moves.get(path)]:
+            raise ValueError(_INEXACT.format(_OWN_GENERATOR.format(drawn_from[0])))
+        if differs:
+            raise ValueError(_INEXACT.format("comes out differently each time. Draw from loaderpool.rng()"))
     finally:
         owned.restore()
     return batch
 
 
-def _make(spec: WorkerSpec, start: EpochStart, task: Task) -> Any:
-    pool = InlinePool()
+def _make_in_workers(plan: Plan, spec: WorkerSpec, starts: list[EpochStart], task: Task) -> Iterator[Any]:
+    """Twice in each. A worker watches the dataset's own generators during its second batch."""
+    pool, workers = plan.make_pool(), range(spec.options.num_workers)
     try:
-        pool.start([spec])
-        pool.begin([start])
-        pool.submit(0, task)
-        (reply,) = pool.inbox.collect([])
+        pool.start([replace(spec, id=worker) for worker in workers])
+        for start in starts:
+            pool.begin([start for _ in workers])
+        for _ in range(2):
+            for worker in workers:
+                pool.submit(worker, _copy(task))
+            for reply in wait_for_replies(pool, len(workers), spec.options.timeout):
+                if reply.notes and reply.notes.suspicions:
+                    raise ValueError(_INEXACT.format(_OWN_GENERATOR.format("a generator that the dataset owns")))
+                yield _open(reply)
     finally:
         pool.close()
+
+
+def _open(reply: Reply) -> Any:
     if reply.outcome != Outcome.BATCH:
         raise reply.open()
     if not reply.samples and reply.notes and reply.notes.skipped:

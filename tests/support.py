@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import logging
 import os
 import random
@@ -288,3 +289,8 @@ def stuck_in_c():
     libc.pthread_mutex_lock(mutex)
     _call_this_thread_stuck()
     libc.pthread_mutex_lock(mutex)
+
+
+def fields_of(loader):
+    """The private parts of its state."""
+    return json.loads(loader.state_dict()["state"])[1]

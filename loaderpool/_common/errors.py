@@ -18,7 +18,14 @@ from .thread_limits import limits_on_threads
 
 _log = logging.getLogger("loaderpool")
 
-_NOT_THE_USERS = ("loaderpool.", "torch.utils.data.dataloader", "contextlib", "accelerate.", "torch.optim.")
+_NOT_THE_USERS = (
+    "loaderpool.",
+    "torch.utils.data.dataloader",
+    "contextlib",
+    "accelerate.",
+    "lightning.",
+    "torch.optim.",
+)
 _MOST_EVIDENCE = 4096
 _MOST_WRAPPED = 16
 

@@ -91,6 +91,14 @@ class Framework:
         """With the number of ranks, if this process is in a group."""
         return None
 
+    def rank_in(self, sampler: Any) -> int | None:
+        """If it is one of the samplers that are known to deal one order out to the ranks."""
+        return None
+
+    def only_draws(self, sampler: Any) -> bool:
+        """Whether it is known to draw or group indices, with no thought of other ranks."""
+        return False
+
     def take_rank(self, rank: int, world_size: int) -> None:
         """Has the library answer as it does in a worker forked from that rank."""
 

@@ -25,6 +25,10 @@ class Seeder:
     def seed_framework(self) -> None:
         """For when it is first imported in the middle of a step."""
 
+    @property
+    def seeds_transforms(self) -> bool:
+        return False
+
 
 class _KeyedSeeder(Seeder):
     def __init__(self, key: int, roots: dict[str, Any] | None = None) -> None:
@@ -47,12 +51,18 @@ class _KeyedSeeder(Seeder):
     def seed_framework(self) -> None:
         framework().seed(self._framework.at(self._number))
 
+    @property
+    def seeds_transforms(self) -> bool:
+        return bool(self._transforms)
+
 
 class Seeds:
     """The interface, with stock mode's answers: each worker is seeded once, and its generators run on."""
 
     # Whether a batch is the same whichever worker makes it, and whenever.
     repeatable: ClassVar[bool] = False
+    by_indices = False  # a batch's draws also follow from its indices, since the ranks' numbers are the same
+    ranks_overlap = False  # other ranks load the same samples, and draw other numbers for them
 
     def __init__(self, base: int) -> None:
         self.base = base
@@ -75,12 +85,15 @@ class Seeds:
 
 
 class KeyedSeeds(Seeds):
-    """Every draw is a function of these four. If `sharded`, places count the samples of all ranks."""
+    """Every draw is a function of the first four. If `sharded`, places count the samples of all ranks."""
 
     repeatable = True
 
-    def __init__(self, seed: int, epoch: int, rank: int, sharded: bool) -> None:
+    def __init__(
+        self, seed: int, epoch: int, rank: int, sharded: bool, by_indices: bool = False, ranks_overlap: bool = False
+    ) -> None:
         super().__init__(derive(seed, _WORKER, epoch, rank) >> 2)
+        self.by_indices, self.ranks_overlap = by_indices, ranks_overlap
         self._seed, self._epoch, self._rank, self._sharded = seed, epoch, rank, sharded
 
     def for_batches(self, roots: dict[str, Any]) -> Seeder:

@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Final
 
 from loaderpool._native.tasks import Reply
 
+from .cursor import Cursor
 from .errors import ignoring
+from .marks import Mark
 from .options import Options
 from .seeds import Seeds
-from .stateful import Mark, Pass
 
 
 class Role(Enum):
@@ -55,6 +56,11 @@ class EpochStart:
     mark: Mark = field(default_factory=Mark)  # where its stream goes on
 
 
+class Anew(Enum):
+    OTHER_ITEMS = auto()
+    TOO_SHORT = auto()
+
+
 @dataclass
 class Notes:
     """The rare parts of a reply. Offsets count from the start of the batch."""
@@ -68,7 +74,8 @@ class Notes:
     other_threads: float = 0.0  # CPU seconds, since the last such note, of threads that libraries have started
     mark: Mark | None = None  # of its stream, without the failures, if more has changed than the count of batches
     failures: list[tuple[int, int, int]] = field(default_factory=list)  # those of the mark that are new or changed
-    live: Pass | None = None  # the stream itself, if it is in this process
+    live: Cursor | None = None  # of the stream, if that is in this process
+    anew: Anew | None = None  # why the stream is at its start, and not at the mark that it was given
 
 
 class Outcome:

@@ -1,5 +1,7 @@
 """Which worker this process is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,3 +39,15 @@ def publish(info: WorkerInfo | None, watch_framework: bool) -> None:
     global _current
     _current = info
     framework().set_worker_info(info, _note_asked if watch_framework else None)
+
+
+@contextmanager
+def pretending(info: WorkerInfo) -> Iterator[None]:
+    """For as long as it lasts, this process answers as that worker would, and `asked` is about the block alone."""
+    global asked
+    real, asked = _current, False
+    try:
+        publish(info, watch_framework=True)
+        yield
+    finally:
+        publish(real, watch_framework=False)

@@ -36,7 +36,7 @@ class Board:
         """
 
 @final
-class Cursor:
+class Lane:
     """One thread's place on the board. After an exception, `offset` names the sample that raised, or is -1."""
 
     offset: int

@@ -42,6 +42,8 @@ class Flow:
     _looks_ahead: bool  # `_on_all_sent` is wanted
     def next(self) -> Any:
         """The due batch, or END. It stays due until the Stepper has handed it to the loop."""
+    def preview(self) -> list[Task]:
+        """Waits for all the tasks that the order gives just now. They stay undelivered."""
     def _fill(self) -> None:
         """Sends as many tasks as the scheduler has room for."""
 

@@ -1,16 +1,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from loaderpool._native.board import Board, Cursor
+from loaderpool._native.board import Board, Lane
 from loaderpool._native.tasks import Task
 
 class BatchMaker:
-    """A subclass has `note`, `_note_slow`, `_load_with_care` and `_load_watching_generators`."""
+    """A subclass has `note`, `_note_slow` and the methods that start with `_load_`."""
 
     seeder: Any
     samples: int
     _board: Board
-    _cursor: Cursor
+    _lane: Lane
     _collator: Any
     _reserve: Any
     _samples: Any  # the dataset, or what stands in for it
@@ -25,6 +25,7 @@ class BatchMaker:
     _may_substitute: bool
     _names_are_places: bool
     _reseeds: bool  # `seeder` does anything
+    _minds_ranks: bool  # the seeds depend on the indices, or a draw is to be warned of
     def load(self, task: Task, indices: Any) -> Any: ...
     def load_by_shortcut(self, task: Task, indices: Any) -> Any: ...
     def _restart(self) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from loaderpool._common import Mark
+from loaderpool._common import Draws, Mark
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,15 @@ class Position:
     # Of a stream: a mark for each worker, and whose turn is next.
     streams: tuple[Mark, ...] = ()
     turn: int = 0
-    draws: dict[str, str] = field(default_factory=dict)  # the generators that a sampler drew from, by "step/name"
+    generators: Draws = field(default_factory=dict)  # that a sampler's next pass draws from, as they are now
+
+    @property
+    def batches(self) -> int:
+        return self.mark.batches + sum(high - low for low, high in self.ahead) + sum(m.batches for m in self.streams)
 
     @property
     def under_way(self) -> bool:
-        return not self.finished and bool(self.mark.batches or self.ahead or any(m.batches for m in self.streams))
+        return not self.finished and self.batches > 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class Checkpoint:
     base_seed: int | None
     position: Position
     next_epoch: int | None = None  # if the user has named another one since
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether loading it leads back into its epoch."""
+        return not self.position.finished and self.next_epoch is None
 
     @property
     def following(self) -> int:

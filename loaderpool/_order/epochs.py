@@ -25,9 +25,10 @@ class EpochCounter:
 
     def __init__(self) -> None:
         self.next = Upcoming(0)
-        self.completed = -1  # the last epoch that ran to its end
-        self._seen = SamplerEpoch(0, False, 0)
+        self.unused = 0  # the epoch after the last that gave a batch
+        self._seen = SamplerEpoch(0)
         self._told: int | None = None
+        self._owed: int | None = None  # to the samplers, by a loaded state
 
     def sampler_epoch(self, samplers: SamplerChain) -> int | None:
         return self._told if samplers.hides_epoch else samplers.epoch
@@ -45,48 +46,60 @@ class EpochCounter:
         self.name(samplers, epoch, tell_workers=True)
 
     def name(self, samplers: SamplerChain, epoch: int, resume: bool = True, tell_workers: bool = False) -> None:
-        loaded = self.next.loaded
+        loaded, self._owed = self.next.loaded, None
         resumed = loaded if resume and loaded and loaded.epoch == epoch and loaded.next_epoch is None else None
         self.next = Upcoming(epoch, True, loaded, resumed, tell_workers or self.next.tell_workers)
         self.accept(samplers)
 
-    def load(self, samplers: SamplerChain, dataset: Any, loaded: Checkpoint) -> None:
-        finished = loaded.position.finished
+    def follow(self, samplers: SamplerChain, epoch: int) -> None:
+        """For a framework that counts the epochs, and has just told the samplers. A loaded state's isn't its choice."""
+        self._owed = None
+        self.accept(samplers)
+        if self.next.loaded is None or epoch != self.next.loaded.following:
+            self.name(samplers, epoch)
+
+    def load(self, samplers: SamplerChain, dataset: Any, loaded: Checkpoint, counted_to: int | None) -> None:
+        """`counted_to` is the samplers' epoch after they were read to the end of the state's."""
+        position = loaded.position
 
         def restored(saved: int | None, now: int | None) -> int | None:
             # After a finished epoch, the user may already have moved on.
-            return max(saved, now) if finished and saved is not None and now is not None else saved
+            return max(saved, now) if position.finished and saved is not None and now is not None else saved
 
-        saved = loaded.position.next_sampler_epoch
-        if (epoch := loaded.sampler_epoch if saved is None else saved) is not None and samplers.foreign:
-            samplers.restore(restored(epoch, self.sampler_epoch(samplers)))
-            samplers.stamp()
+        known = position.next_sampler_epoch, counted_to, loaded.sampler_epoch
+        epoch = restored(next((each for each in known if each is not None), None), self.sampler_epoch(samplers))
+        if (
+            samplers.hides_epoch and (epoch or 0) > loaded.following
+        ):  # format 2 may have another number of the sampler's
+            epoch = None
+        # A loop may start again at the finished epoch. Its set_epoch is only seen if we haven't set that number.
+        waits = position.finished and loaded.next_epoch is None and epoch == loaded.epoch and not samplers.hides_epoch
+        self._owed = epoch if waits else None
+        samplers.restore(None if waits else epoch)
         if (told := restored(loaded.dataset_epoch, self.dataset_epoch(dataset))) is not None:
             tell_epoch(dataset, told)
         self._told = told if told is not None or not samplers.hides_epoch else epoch
-        self.completed = loaded.epoch - (not finished)
-        resumed = None if finished or loaded.next_epoch is not None else loaded
-        self.next = Upcoming(loaded.following, False, loaded, resumed, told is not None)
+        self.unused = loaded.epoch + (position.finished or position.under_way)
+        self.next = Upcoming(loaded.following, False, loaded, loaded if loaded.goes_on else None, told is not None)
         self.accept(samplers)
 
     def accept(self, samplers: SamplerChain) -> None:
-        """Takes the samplers' epoch as it is now for no word of the user's."""
+        """Remembers the samplers' epoch, so that the loader's own change isn't mistaken for a set_epoch."""
         self._seen = samplers.read() or self._seen
 
     def upcoming(self, samplers: SamplerChain) -> Upcoming:
-        """A call of a sampler's set_epoch names that epoch."""
-        now, seen, loaded = samplers.read(), self._seen, self.next.loaded
-        if now is None or now.same_as(seen):
+        """A change in a sampler's epoch names that epoch, and so does any set_epoch of our own sampler."""
+        now, loaded = samplers.read(), self.next.loaded
+        if now is None or now[:2] == self._seen[:2]:
             return self.next
-        if now.keyed:
+        if now.is_ours:
             self.name(samplers, now.epoch)
-        elif loaded is not None and loaded.next_epoch is not None and now.epoch == seen.epoch:
-            self.name(samplers, loaded.next_epoch)
         elif loaded is not None and now.epoch == loaded.sampler_epoch:
             self.name(samplers, loaded.epoch)
         else:
-            # A look at the loader moves our count and not the sampler's. Going forward must never repeat draws.
-            epoch = now.epoch if now.epoch < seen.epoch else max(now.epoch, self.completed + 1)
+            # Our count may have run ahead of the sampler's. Going forward must never repeat draws.
+            goes_back = now.epoch < (self._seen.epoch if self._owed is None else self._owed)
+            epoch = max(now.epoch, 0 if goes_back else self.unused)
             self.name(samplers, epoch, resume=loaded is not None and loaded.sampler_epoch is None)
         return self.next
 
@@ -95,8 +108,9 @@ class EpochCounter:
         """Moves on only if the block succeeds."""
         upcoming = self.upcoming(samplers)
         try:
+            samplers.restore(self._owed)
+            self._owed = None
             yield upcoming
-            self.completed = min(self.completed, upcoming.epoch - 1)
             self.next = Upcoming(upcoming.epoch + 1)
         finally:
             self.accept(samplers)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from loaderpool._common import Mark, Outcome, Pass, Reply, Role, Task, worker_info
+from loaderpool._common import Anchor, Cursor, Mark, Outcome, Reply, Role, Task, worker_info
 
 from .checkpoint import Checkpoint, Position
 from .numbered import Drawn, NumberedOrder
-from .source import EpochOrder, Inputs, Opening, Source
-from .stream import up_to_date
+from .source import EpochOrder, Inputs, LogMaker, Opening, Source
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -61,18 +60,23 @@ class FeedSource(Source):
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
         return ["batch_size", "drop_last", "world_size", "rank"]
 
-    def accept(self, saved: Checkpoint) -> Checkpoint:
-        if saved.position.under_way and saved.position.mark.snapshot is None:
-            raise ValueError(
-                "This Feed can't resume in mid-epoch: what its source returns has no state_dict() and "
-                "load_state_dict(), and it can't be read a second time. Give it those, or call "
-                f"set_epoch({saved.epoch}) instead of loading the state."
-            )
+    def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
+        if problem := self.problem_with(saved):
+            raise ValueError(problem)
         return saved
+
+    def problem_with(self, saved: Checkpoint) -> str:
+        if not (saved.goes_on and saved.position.under_way and saved.position.mark.anchor.snapshot is None):
+            return ""
+        return (
+            "This Feed can't resume in mid-epoch: what its source returns has no state_dict() and load_state_dict(), "
+            f"and it can't be read a second time. Give it those, or call set_epoch({saved.epoch}) instead of loading "
+            "the state."
+        )
 
     def open(self, opening: Opening) -> EpochOrder:
         mark, options = opening.position.mark, self.options
-        start = mark._replace(ended=True, snapshot=None) if opening.position.finished else mark
+        start = mark._replace(ended=True, anchor=Anchor()) if opening.position.finished else mark
         return _FeedOrder(start, options.makers, options.num_workers * options.prefetch + 1)
 
 
@@ -85,7 +89,7 @@ class _FeedOrder(NumberedOrder):
         self._submit: Callable[[int, Task], None] | None = None
         self._asked = self._drawn = 0
         self._read: deque[Reply] = deque()
-        self._live: Pass | None = None
+        self._live: Cursor | None = None
 
     def mark_for(self, worker: int) -> Mark:
         return self._start if worker == self._feeder else Mark()
@@ -117,9 +121,9 @@ class _FeedOrder(NumberedOrder):
         place, stream = head.place + reply.samples, (reply.notes and reply.notes.mark) or head
         return reply, range(head.place, place), head.place, Mark(head.batches + 1, place, *stream[2:])
 
-    def position(self) -> Position:
+    def position(self, fresh: bool = False) -> Position:
         position = super().position()
-        return replace(position, mark=up_to_date(position.mark, self._live))
+        return replace(position, mark=self._live.freshened(position.mark)) if fresh and self._live else position
 
     def close(self, ran_out: bool) -> None:
         self.closed, self._submit = True, None

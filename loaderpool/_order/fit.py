@@ -1,12 +1,12 @@
 """Which states a loader accepts, and what it makes of one that was saved under other settings."""
 
 from dataclasses import replace
+from functools import partial
 
-from loaderpool._common import Mark, warn
+from loaderpool._common import Anchor, Mark, warn
 
 from .checkpoint import Checkpoint, Identity, Position
 from .randomness import Randomness
-from .rng_log import HIDDEN, NOW
 from .source import Source, length
 
 _HINTS = {
@@ -40,6 +40,7 @@ def identify(source: Source, randomness: Randomness, opened_with: int | None) ->
 def fit(saved: Checkpoint, source: Source, randomness: Randomness) -> Checkpoint:
     """The state as this loader can go on from it. Raises ValueError if that would lose or repeat samples."""
     theirs, ours, position = saved.identity, identify(source, randomness, source.size()), saved.position
+    accept = partial(source.accept, make_log=partial(randomness.log, source))
 
     def difference(names: list[str]) -> tuple[str, str] | None:
         for name in names:
@@ -55,20 +56,18 @@ def fit(saved: Checkpoint, source: Source, randomness: Randomness) -> Checkpoint
 
     if found := difference(["mode", "kind", "seed", "shuffle"]):
         raise refuse(found[1])
-    if position.under_way:
+    if position.under_way and saved.goes_on:
         # Out of order, the ranks differ in what they have delivered.
         found = difference(source.fixed_in_epoch(saved) + ["world_size", "rank"] * (not theirs.in_order))
         if found is None:
-            return source.accept(saved)
+            return accept(saved)
         # Another rank might resume where this one started anew, and they would fall out of step.
         if randomness.promises_resume or found[0] == "rank":
             raise refuse(found[1])
         warn(f"{found[1]} So epoch {saved.epoch} starts anew. To resume in its middle, change that back.")
     elif not difference(["size", "world_size", *["sampler_size"] * (theirs.rank == ours.rank)]):
-        return source.accept(saved)
+        return accept(saved)
     # A sampler's own state is about the data as it was.
-    draws = {key: text for key, text in position.draws.items() if HIDDEN not in key}
-    if position.finished:
-        draws = {key: text for key, text in draws.items() if key.startswith(NOW)}
-    position = Position(position.finished, Mark(ended=position.finished), (), position.next_sampler_epoch, draws=draws)
-    return source.accept(replace(saved, identity=replace(ours, rank=theirs.rank), position=position))
+    mark = Mark(anchor=Anchor(start=position.mark.anchor.start if saved.goes_on else None), ended=position.finished)
+    position = Position(position.finished, mark, (), position.next_sampler_epoch, generators=position.generators)
+    return accept(replace(saved, identity=replace(ours, rank=theirs.rank), position=position))

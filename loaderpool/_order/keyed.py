@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from loaderpool._common import Mark, Role, Task
+from loaderpool._common import KeyedSeeds, Mark, Role, Task
 from loaderpool._native.indices import IndexReader, Indices
 
 from .checkpoint import Checkpoint
 from .numbered import Drawn, FinishedOrder, NumberedOrder
 from .shuffle import KeyedSampler, Layout
-from .source import EpochOrder, Inputs, Opening, Source, length
+from .source import EpochOrder, Inputs, LogMaker, Opening, Source, length
 
 
 class KeyedSource(Source):
@@ -17,7 +17,7 @@ class KeyedSource(Source):
     role = Role.INDEXED
     has_indices = True
     used_up_by_reading = False
-    computes_ahead = True
+    can_shard = computes_ahead = True
 
     @staticmethod
     def accepts(inputs: Inputs) -> bool:
@@ -27,6 +27,10 @@ class KeyedSource(Source):
     def in_order(self) -> bool:
         # One rank's state can stand for all only if they all deliver in order.
         return self.options.in_order or (self.inputs.shard is not None and self.world_size > 1)
+
+    def seeds(self, seed: int, epoch: int) -> KeyedSeeds:
+        sharded = self.inputs.shard is not None
+        return KeyedSeeds(seed, epoch, self.rank, sharded, ranks_overlap=not sharded and self.world_size > 1)
 
     def size(self) -> int | None:
         return length(self.dataset)
@@ -45,8 +49,8 @@ class KeyedSource(Source):
         sizes = ["size"] * (saved.identity.grown_to != self.size())
         return sizes + ["batch_size", "drop_last"] * bool(saved.position.ahead)
 
-    def accept(self, saved: Checkpoint) -> Checkpoint:
-        if not saved.position.finished:
+    def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
+        if saved.goes_on:
             self._layout(saved).steps(saved.position.mark.place)  # raises if a rank would get an empty batch
         return saved
 

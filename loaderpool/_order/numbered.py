@@ -40,7 +40,7 @@ class NumberedOrder(Ledger, EpochOrder):
     def finished(self) -> bool:
         return self.exhausted and not self._waiting and self.error is None
 
-    def position(self) -> Position:
+    def position(self, fresh: bool = False) -> Position:
         head, waiting = self._head, dict(self._waiting)
         ahead = [(low + 1, high) for low, high in pairwise([*waiting, head.batches]) if low + 1 < high]
         ahead += [(max(low, head.batches), high) for low, high in self._done if high > head.batches]
@@ -62,5 +62,8 @@ class FinishedOrder(EpochOrder):
     def delivered(self, task: Task, notes: Notes | None) -> None:
         raise NotImplementedError
 
-    def position(self) -> Position:
+    def position(self, fresh: bool = False) -> Position:
         return self._position
+
+    def left_at(self) -> Mark:
+        return self._position.mark

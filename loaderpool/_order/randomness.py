@@ -2,16 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar, TypeVar
 
-from loaderpool._common import KeyedSeeds, Seeds, generators
+from loaderpool._common import Draws, Seeds, Start, generators
 
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Position
 from .epochs import Upcoming
 from .rng_log import RngLog
-from .source import EpochOrder, Source
+from .source import EpochOrder, LogMaker, Source
 
 _T = TypeVar("_T")
+
+_UNKNOWN_SAMPLER = (
+    "The sampler ({}) draws from a global generator, and with a seed on several ranks the loader can't know whether "
+    "the ranks should draw the same. If each takes its part of one shuffle, pass shard=(0, 1) and the same seed on "
+    "all. If each draws samples of its own, pass shard=(0, 1) and a seed for each rank, such as seed + rank."
+)
 
 
 class Randomness(ABC):
@@ -25,20 +32,20 @@ class Randomness(ABC):
 
     @abstractmethod
     def open(
-        self, source: Source, upcoming: Upcoming, running: Seeds | None, open_order: Callable[[RngLog], EpochOrder]
+        self, source: Source, upcoming: Upcoming, running: Seeds | None, open_order: Callable[[LogMaker], EpochOrder]
     ) -> tuple[Seeds, EpochOrder]:
         """`running` are the seeds of workers that have been seeded already."""
 
     @abstractmethod
-    def log(self, source: Source, epoch: int, draws: dict[str, str]) -> RngLog:
+    def log(self, source: Source, start: Start) -> RngLog:
         """For reading a past epoch's sampler again. It leaves the global generators alone."""
 
-    def save(self, source: Source, draws: dict[str, str]) -> dict[str, str]:
-        """`draws`, and whatever else later epochs depend on."""
-        return draws
+    def save(self, source: Source, position: Position) -> Draws:
+        """The global generators that later epochs depend on."""
+        return {}
 
     def load(self, checkpoint: Checkpoint) -> None:  # noqa: B027
-        """Takes back what `save` added."""
+        """Takes back what `save` gave."""
 
     def after(self, loaded: Checkpoint) -> "Randomness":
         """For the epoch that follows a load, which may have come after iter()."""
@@ -61,26 +68,24 @@ class KeyedRandomness(Randomness):
     def after(self, loaded: Checkpoint) -> Randomness:
         return KeyedRandomness(loaded.identity.seed or 0)  # a Loader that drew its seed takes the state's
 
-    def _seeds(self, source: Source, epoch: int) -> KeyedSeeds:
-        return KeyedSeeds(self.seed, epoch, source.rank, source.inputs.shard is not None)
-
     def open(
-        self, source: Source, upcoming: Upcoming, running: Seeds | None, open_order: Callable[[RngLog], EpochOrder]
+        self, source: Source, upcoming: Upcoming, running: Seeds | None, open_order: Callable[[LogMaker], EpochOrder]
     ) -> tuple[Seeds, EpochOrder]:
-        source.samplers.stamp()  # so that setting the epoch of a mere look at the loader again starts it over
-        draws = upcoming.resumed.position.draws if upcoming.resumed else {}
-        return self._seeds(source, upcoming.epoch), open_order(self.log(source, upcoming.epoch, draws))
+        return source.seeds(self.seed, upcoming.epoch), open_order(partial(self.log, source))
 
-    def log(self, source: Source, epoch: int, draws: dict[str, str]) -> RngLog:
-        return _KeyedLog(source, draws, self._seeds(source, epoch))
+    def log(self, source: Source, start: Start) -> RngLog:
+        return _KeyedLog(source, start, self.seed)
 
 
 class _KeyedLog(RngLog):
     repeatable = True
 
-    def __init__(self, source: Source, replay: dict[str, str], seeds: KeyedSeeds) -> None:
-        super().__init__(source.samplers, replay)
-        self._seeder = seeds.for_sampler(source.samplers.splits_ranks)
+    def __init__(self, source: Source, start: Start, seed: int) -> None:
+        super().__init__(samplers := source.samplers, start)
+        is_alone = source.world_size == 1 or source.inputs.shard is not None
+        ranks_agree = is_alone or samplers.rank is not None
+        self._may_draw = ranks_agree or samplers.only_draws
+        self._seeder = source.seeds(seed, start.epoch).for_sampler(ranks_agree)
 
     def read(self, number: int, first: bool, action: Callable[[], _T]) -> _T:
         with generators.preserved():
@@ -89,7 +94,10 @@ class _KeyedLog(RngLog):
             try:
                 for sampler in self._samplers.keyed:
                     sampler._being_read = True
-                return super().read(number, first, action)
+                seeded, result = self._may_draw or generators.fingerprint(), super().read(number, first, action)
+                if not self._may_draw and generators.fingerprint() != seeded:
+                    raise ValueError(_UNKNOWN_SAMPLER.format(type(self._samplers[0]).__name__))
+                return result
             finally:
                 for sampler in self._samplers.keyed:
                     sampler._being_read = False

@@ -1,58 +1,36 @@
 """The generators that a sampler draws from: recording them, so that a resume can draw the same again."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
-from loaderpool._common import Access, Pass, Snapshot, generators, plain, stateful
+from loaderpool._common import Access, Draws, Snapshot, Start
 
 from .sampler_chain import SamplerChain
 
 _T = TypeVar("_T")
 
-# The steps at which samplers draw. NOW marks a generator's state when the loader's state was taken.
-ITER, FIRST, NOW = "iter", "first", "now"
-HIDDEN = "state_dict()"
+ITER, FIRST = "iter", "first"  # the steps at which samplers draw
 
 
 class RngLog:
-    """One epoch's record of the samplers' own generators. Each Randomness adds what it does about the global ones."""
+    """One pass's record of the samplers' own generators. Each Randomness adds what it does about the global ones."""
 
     repeatable: ClassVar[bool] = False  # the sampler's draws don't depend on when it is read
 
-    def __init__(self, samplers: SamplerChain, replay: dict[str, str]) -> None:
-        self._samplers = samplers
-        self._replay = replay
-        self._record: dict[str, Any] = {}
-        self._texts = {key: text for key, text in replay.items() if not key.startswith(NOW)}
-        # Whether the samplers' last pass was left unfinished.
-        self.broken_off = any(HIDDEN in key and "broken_off" in text for key, text in replay.items())
-        # Counted from the innermost sampler, since frameworks add wrappers.
-        self.generators = {
-            f"{depth}.{name}": generator
-            for depth, sampler in enumerate(reversed(samplers))
-            for name, value in getattr(sampler, "__dict__", {}).items()
-            if (generator := generators.access(value))
-        }
-        # The whole state of a sampler that a wrapper hides from the loader is recorded like a generator's.
-        hidden = {
-            f"{depth}.{HIDDEN}": Access(partial(self._hidden_state, sampler), partial(_restore_hidden, sampler))
-            for depth, sampler in enumerate(reversed(samplers))
-            if stateful.has_state(sampler) and not stateful.has_state(samplers[0])
-        }
-        self._own = hidden | self.generators
-
-    def _hidden_state(self, sampler: Any) -> Snapshot | None:
-        return Pass(sampler).snapshot_between(self.broken_off)
+    def __init__(self, samplers: SamplerChain, start: Start) -> None:
+        self._samplers, self._own = samplers, samplers.generators
+        self._replay, self._record = dict(start.draws), start.draws
 
     @property
     def leaves_reads_alone(self) -> bool:
         """Whether `read` does nothing but run its action, after the first."""
         return False
 
-    def forget_own(self) -> None:
-        """The sampler has restored itself from a state of its own."""
-        self._own = {}
+    def give_way(self) -> None:
+        """The sampler is about to load a state from within the pass, which may include its generators."""
+        self._restore(FIRST)
+        self._restore(ITER)
+        self._own, self._record = {}, {}
 
     def at_iter(self, action: Callable[[], object]) -> None:
         """Runs `action`, which calls iter() on a batch sampler, if that isn't to wait for the first read."""
@@ -62,33 +40,29 @@ class RngLog:
         return self._step(FIRST, action) if first else action()
 
     def _step(self, step: str, action: Callable[[], _T], also: dict[str, Access] | None = None) -> _T:
-        self.restore(step)
+        self._restore(step)
         watched = self._own | (also or {})
         before = {name: generator.get() for name, generator in watched.items()}
-        self._record |= {f"{step}/{name}": before[name] for name in watched}  # all, in case it is interrupted
+        # All are recorded for now, in case it is interrupted.
+        self._record.update({f"{step}/{name}": Snapshot((before[name],)) for name in watched})
         result = action()
         for name, generator in watched.items():
-            if (now := generator.get()) is before[name] or now == before[name]:
+            may_move_later = step == FIRST and name in self._own
+            if not may_move_later and ((now := generator.get()) is before[name] or now == before[name]):
                 self._record.pop(f"{step}/{name}", None)
         return result
 
-    def restore(self, step: str) -> None:
-        for name, generator in self._own.items():
-            if text := self._replay.get(f"{step}/{name}"):
-                generator.set(plain.loads(text))
-
-    def saved(self) -> dict[str, str]:
-        record, self._record = self._record, {}
-        self._texts = self._texts | {key: _text(state) for key, state in record.items()}
-        return self._texts
-
-    def now(self) -> dict[str, str]:
-        return {f"{NOW}/{name}": _text(generator.get()) for name, generator in self._own.items()}
+    def _restore(self, step: str) -> None:
+        set_generators(
+            self._own, {name: self._replay[key] for name in self._own if (key := f"{step}/{name}") in self._replay}
+        )
 
 
-def _restore_hidden(sampler: Any, text: str | None) -> None:
-    stateful.restore(sampler, Snapshot(text))
+def get_generators(generators: dict[str, Access]) -> Draws:
+    return {name: Snapshot((generator.get(),)) for name, generator in generators.items()}
 
 
-def _text(state: Any) -> str:
-    return plain.dumps(state.text if isinstance(state, Snapshot) else state)
+def set_generators(generators: dict[str, Access], states: Draws) -> None:
+    for name, generator in generators.items():
+        if name in states:
+            generator.set(states[name].value())

@@ -2,15 +2,20 @@
 
 from dataclasses import replace
 
-from loaderpool._common import Mark, Pass, Role, stateful, warn
+from loaderpool._common import Anchor, KeyedSeeds, Mark, Role, Start, warn
 
 from .checkpoint import Checkpoint, Position
 from .numbered import FinishedOrder
-from .rewinding_order import RewindingOrder
-from .rng_log import NOW, RngLog
-from .sampler_order import SamplerOrder, read_again, restore_start
+from .rng_log import get_generators, set_generators
+from .sampler_cursor import SamplerCursor
+from .sampler_order import SamplerOrder, UndoingOrder
 from .shuffle import Layout
 from .source import EpochOrder, Inputs, LogMaker, Opening, Source, length
+
+_UNREPEATABLE = (
+    "The sampler didn't give the indices that it gave before the state was saved, so {}. Its order should depend only "
+    "on its epoch and on draws made as it starts; otherwise give it state_dict() and load_state_dict()."
+)
 
 
 class SamplerSource(Source):
@@ -24,7 +29,11 @@ class SamplerSource(Source):
 
     @property
     def used_up_by_reading(self) -> bool:
-        return bool(self.samplers.stateful)
+        return self.samplers.owner is not None or self.samplers.hides_epoch  # there a late set_epoch goes unseen
+
+    def seeds(self, seed: int, epoch: int) -> KeyedSeeds:
+        sharded = self.inputs.shard is not None
+        return KeyedSeeds(seed, epoch, self.seed_rank, sharded, by_indices=sharded)
 
     def size(self) -> int | None:
         return length(self.dataset)
@@ -36,46 +45,74 @@ class SamplerSource(Source):
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
         return ["size", "batch_size", "drop_last", "world_size", *["sampler_size"] * (saved.identity.rank == self.rank)]
 
-    def accept(self, saved: Checkpoint) -> Checkpoint:
+    def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
         if saved.identity.rank == self.rank:
             return saved
-        position = saved.position
-        if position.draws and not self.samplers.splits_ranks:  # every rank would get the same samples
+        position, start = saved.position, saved.position.mark.anchor.start
+        copies = bool(position.generators or (start and start.draws)) and self._would_copy(position.mark, make_log)
+        if copies:
             warn(
                 f"Rank {self.rank} is loading the state of rank {saved.identity.rank}, whose sampler draws at random. "
                 "It keeps the position but draws an order of its own. For an exact resume, save a state on each rank."
             )
-            position = replace(position, draws={})
-        return replace(saved, position=replace(position, mark=position.mark._replace(digest=(0, 0))))
+        mark = _unchecked(position.mark, keep_draws=not copies)
+        return replace(saved, position=replace(position, mark=mark, generators={} if copies else position.generators))
 
-    def position_before(self, log: RngLog) -> Position:
-        return Position(mark=Mark(snapshot=Pass(self.inputs.sampler).snapshot_between()), draws=log.now())
+    def _would_copy(self, theirs: Mark, make_log: LogMaker) -> bool:
+        """Whether another rank's draws would give this one the same samples, or it can't be seen that they don't."""
+        samplers = self.samplers
+        if samplers.rank is not None or self.inputs.shard is not None:
+            return False
+        if samplers.only_draws or samplers.owner is not None or samplers.hides_epoch:
+            return True
+        own = get_generators(samplers.generators)
+        try:
+            return SamplerCursor(self, make_log).leave_at(theirs)[0]
+        finally:
+            set_generators(samplers.generators, own)
 
-    def catch_up(self, loaded: Checkpoint, goes_on: bool, make_log: LogMaker) -> None:
-        samplers, position, log = self.samplers, loaded.position, make_log(loaded.epoch, loaded.position.draws)
-        if goes_on or not (position.finished or samplers.stateful or log.generators):
-            return restore_start(self, position, log)
-        if samplers.hides_epoch:  # it can't be set back to that epoch, so its indices will differ
-            position = replace(position, mark=position.mark._replace(digest=(0, 0)))
-        if position.mark.ended and not (log.repeatable and any(position.mark.digest) and not samplers.stateful):
-            with samplers.keeping_epoch():
-                stateful.restore(self.inputs.sampler, position.mark.snapshot)
-        else:
-            past = replace(self.options, batch_size=loaded.identity.batch_size, drop_last=loaded.identity.drop_last)
-            source = SamplerSource(replace(self.inputs, options=past)) if past.batch_size else self
-            left_at = read_again(source, position, loaded.epoch, loaded.sampler_epoch, log)
-            if position.finished and not position.mark.ended and samplers.epoch == loaded.sampler_epoch:
-                samplers.restore(left_at)  # it counts its own
-        if position.finished:
-            with samplers.keeping_epoch():
-                log.restore(NOW)
+    def position_before(self, make_log: LogMaker) -> Position:
+        anchor = Anchor(SamplerCursor(self, make_log).between_passes())
+        return Position(mark=Mark(anchor=anchor), generators=get_generators(self.samplers.generators))
+
+    def leave_at(self, loaded: Checkpoint, make_log: LogMaker) -> int | None:
+        samplers, position, is_keyed = self.samplers, loaded.position, loaded.identity.seed is not None
+        mark, left = position.mark, None
+        # With a seed, a finished epoch is read again just to see that the sampler repeats itself.
+        is_unknown = position.finished and (is_keyed or position.next_sampler_epoch is None)
+        if mark.anchor.snapshot is not None or samplers.owner is not None or samplers.generators or is_unknown:
+            same, left = SamplerCursor(self, make_log).leave_at(mark)
+            if position.finished and is_keyed and not (same or samplers.hides_epoch):
+                warn(_UNREPEATABLE.format("later epochs may have another order than without the resume"))
+        set_generators(samplers.generators, position.generators)
+        return left if position.finished and mark.anchor.earlier is not None else None
 
     def open(self, opening: Opening) -> EpochOrder:
-        loaded, previous, log = opening.loaded, opening.previous, opening.log
-        if opening.position.finished:
-            return FinishedOrder(opening.position)
-        if not opening.resumed:
-            log.broken_off = loaded.position.under_way if loaded else previous is not None and previous.broken_off
-        if log.repeatable and (log.generators or self.samplers.stateful or self.samplers.epoch is not None):
-            return RewindingOrder(self, opening)
-        return SamplerOrder(self, opening.position, log)
+        position, samplers, options = opening.position, self.samplers, self.options
+        if position.finished:
+            return FinishedOrder(position)
+        cursor, mark, ahead = SamplerCursor(self, opening.make_log), position.mark, [*position.ahead]
+        same = not mark.batches or cursor.seek(mark, goes_on=True)
+        if not mark.batches:
+            draws = dict(mark.anchor.start.draws) if mark.anchor.start else {}
+            start = Start(opening.epoch, opening.sampler_epoch, options.batch_size, options.drop_last, draws)
+            previous = opening.previous.left_at() if opening.previous else Mark()
+            cursor.start(start, opening.loaded.position.mark if opening.loaded else previous)
+        elif not same:
+            what = "it goes on from an earlier state" if mark.anchor.batches else "the epoch starts anew"
+            warn(_UNREPEATABLE.format(f"{what}, and some samples come twice"))
+            cursor.back_to(mark.anchor)
+            ahead = []
+        carries = samplers.generators or samplers.owner is not None or samplers.epoch is not None
+        kind = UndoingOrder if cursor.log.repeatable and carries else SamplerOrder
+        order = kind(self, cursor, [*ahead, (cursor.mark.batches, self.inputs.skip_batches)])
+        order.anew = frozenset({not same} if mark.batches else ())
+        return order
+
+
+def _unchecked(mark: Mark, keep_draws: bool) -> Mark:
+    """Another rank's digest says nothing."""
+    start, earlier = mark.anchor.start, mark.anchor.earlier
+    start = start if start is None or keep_draws else start._replace(draws={})
+    anchor = mark.anchor._replace(start=start, digest=(0, 0), earlier=earlier and _unchecked(earlier, keep_draws))
+    return mark._replace(digest=(0, 0), anchor=anchor)

@@ -2,30 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
+from loaderpool._common import Access, framework, generators, ignoring, stateful
 
-from loaderpool._common import stateful
-from loaderpool._native.keys import distinct
-
-from .shuffle import KeyedSampler
+from .shuffle import Batches, KeyedSampler
 
 
 class SamplerEpoch(NamedTuple):
     epoch: int
-    keyed: bool  # the sampler is our own
-    stamp: object  # is another object after a set_epoch that repeats the number, where we can tell
-
-    def same_as(self, other: "SamplerEpoch") -> bool:
-        return self.epoch == other.epoch and (self.stamp == other.stamp if self.keyed else self.stamp is other.stamp)
+    requests: int = 0  # only our own sampler counts the calls of its set_epoch
+    is_ours: bool = False
 
 
-def tell_epoch(target: Any, epoch: int) -> bool:
-    listens = callable(getattr(target, "set_epoch", None))
-    if listens:
+def tell_epoch(target: Any, epoch: int) -> None:
+    if callable(getattr(target, "set_epoch", None)):
         target.set_epoch(epoch)
-    return listens
 
 
 class SamplerChain(list[Any]):
@@ -42,52 +35,47 @@ class SamplerChain(list[Any]):
         self.foreign = [each for each in self if not isinstance(each, KeyedSampler)]
         self._may_be_told = any(hasattr(sampler, "set_epoch") for sampler in self)
 
-    @property
-    def stateful(self) -> list[Any]:
-        return list(filter(stateful.has_state, self))
+    @cached_property
+    def owner(self) -> Any:
+        """The outermost that has a state of its own, or None."""
+        return next(filter(stateful.has_state, self), None)
 
     @property
-    def splits_ranks(self) -> bool:
-        """Whether a sampler deals one order out to the ranks, which must then all draw the same."""
-        names = "rank", "num_replicas", "process_index", "world_size"
-        return any(hasattr(sampler, name) for sampler in self for name in names)
+    def generators(self) -> dict[str, Access]:
+        """Their own. They are counted from the innermost sampler, since frameworks add wrappers."""
+        return {
+            f"{depth}.{name}": generator
+            for depth, sampler in enumerate(reversed(self))
+            for name, value in getattr(sampler, "__dict__", {}).items()
+            if (generator := generators.access(value))
+        }
+
+    @property
+    def rank(self) -> int | None:
+        """If one of them is known to deal an order out to the ranks, which must then all draw the same."""
+        return next((rank for sampler in self if (rank := framework().rank_in(sampler)) is not None), None)
+
+    @property
+    def only_draws(self) -> bool:
+        """Whether they are known to give each rank whatever it draws for itself."""
+        return all(type(sampler) is Batches or framework().only_draws(sampler) for sampler in self)
 
     def read(self) -> SamplerEpoch | None:
         for sampler in self:
             if isinstance(sampler, KeyedSampler):
-                return SamplerEpoch(sampler.epoch, True, sampler._requests)
+                return SamplerEpoch(sampler.epoch, sampler._requests, True)
             if (epoch := stateful.epoch_of(sampler)) is not None:
-                return SamplerEpoch(epoch, False, getattr(sampler, "__dict__", {}).get("epoch", 0))
+                return SamplerEpoch(epoch)
         return None
 
     @property
     def epoch(self) -> int | None:
-        """Also where a sampler keeps it under a name of its own."""
-        if (reading := self.read()) is not None:
-            return reading.epoch
-        if not self._may_be_told:
-            return None
-        numbers = {value for (_, name), value in self.settings().items() if "epoch" in name}
-        return numbers.pop() if len(numbers) == 1 else None
+        return None if (reading := self.read()) is None else reading.epoch
 
     @property
     def hides_epoch(self) -> bool:
+        """Whether one can be told an epoch, and none shows it."""
         return self._may_be_told and self.epoch is None
-
-    def settings(self) -> dict[tuple[int, str], int]:
-        """The numbers that a set_epoch may change, under whatever names the samplers keep them."""
-        found = {}
-        for depth, sampler in enumerate(self):
-            if not (hasattr(sampler, "epoch") or hasattr(type(sampler), "set_epoch")):
-                continue
-            setters: list[Any] = [vars(base).get("set_epoch") for base in type(sampler).__mro__]
-            for name in (
-                "epoch",
-                *(name for each in setters if hasattr(each, "__code__") for name in each.__code__.co_names),
-            ):
-                if isinstance(value := getattr(sampler, name, None), int | np.integer):
-                    found[depth, name] = int(value)
-        return found
 
     def tell(self, epoch: int) -> None:
         for sampler in self:
@@ -98,9 +86,9 @@ class SamplerChain(list[Any]):
         if epoch is not None and epoch != self.epoch:
             for sampler in self.foreign:
                 tell_epoch(sampler, epoch)
-                own = getattr(sampler, "__dict__", None)
-                if own is not None and ("epoch" in own or isinstance(getattr(type(sampler), "epoch", None), int)):
-                    sampler.epoch = epoch
+                if stateful.epoch_of(sampler) not in (None, epoch):
+                    with ignoring(AttributeError):  # a property
+                        sampler.epoch = epoch
 
     @contextmanager
     def keeping_epoch(self) -> Iterator[None]:
@@ -109,12 +97,6 @@ class SamplerChain(list[Any]):
             yield
         finally:
             self.restore(epoch)
-
-    def stamp(self) -> None:
-        """Lets `read` see the next set_epoch, whatever its number. The epoch stays a plain int, for users to save."""
-        for sampler in self.foreign:
-            if type(getattr(sampler, "__dict__", {}).get("epoch")) is int:
-                sampler.epoch = distinct(sampler.epoch)
 
     def enter(self, epoch: int) -> None:
         """Only our own sampler follows by itself. Ranks that peek at a loader mustn't move a DistributedSampler."""

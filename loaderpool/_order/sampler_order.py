@@ -1,207 +1,154 @@
-"""One epoch of any sampler. It resumes from the latest snapshot if there is one, and is read forward from there."""
+"""One epoch of any sampler."""
 
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+from loaderpool._common import Anchor, Mark, Snapshot, errors
 
-from loaderpool._common import Mark, Pass, framework, generators, stateful, tree, warn
-from loaderpool._native.indices import IndexReader, Indices, as_indices
-
-from . import digest
 from .checkpoint import Position
 from .numbered import Drawn, NumberedOrder
-from .rng_log import NOW, RngLog
+from .rng_log import get_generators
+from .sampler_cursor import SamplerCursor
 from .source import Source, length
-
-_END = object()
-_INERT: tuple[type, ...] = type(iter([])), type(iter(range(0)))  # reading them runs none of the user's code
-_BY_OFFSET = Indices, list, tuple, range, np.ndarray
-_UNREPEATABLE = (
-    "The sampler didn't give the indices that it gave before the state was saved, so {}. Its order should depend only "
-    "on its epoch and on draws made as it starts; otherwise give it state_dict() and load_state_dict()."
-)
 
 
 class SamplerOrder(NumberedOrder):
-    """The samplers must have been through `restore_start`."""
+    """It goes on from where the cursor is. `ahead` has the batches that were delivered before a resume."""
 
-    def __init__(self, source: Source, position: Position, log: RngLog) -> None:
-        self._source, self._inputs, self._log = source, source.inputs, log
-        start = position.mark.at_snapshot() if position.mark.snapshot and not position.mark.ended else Mark()
-        if start.batches:
-            log.forget_own()
-        self._pass = Pass(self._inputs.sampler, start.snapshot if start.batches else None)
-        self._start = start if start.snapshot else Mark(snapshot=self._pass.snapshot_between(log.broken_off))
-        super().__init__(self._start, [*position.ahead, (position.mark.batches, self._inputs.skip_batches)])
-        self._items: IndexReader | None = None
-        self._ended = self._draws_as_it_goes = False
-        self._next_sampler_epoch: int | None = None
-        self._last_place = 0
-        if self._inputs.grouper is None:
-            log.at_iter(self._pass.items)
-        self._read_forward(position)
-
-    def _read_forward(self, position: Position) -> None:
-        goal, size = position.mark, self._inputs.options.batch_size or 1
-        # By places where we group the indices, since the batches may have grown in mid-epoch.
-        while self._head.batches < goal.batches if self._inputs.grouper is None else self._head.place < goal.place:
-            if (drawn := self._read(min(size, goal.place - self._head.place))) is None:
-                break
-            self._head = drawn[3]
-        if any(goal.digest) and not digest.matches(self._head.digest, goal.digest):
-            if not position.finished:
-                warn(_UNREPEATABLE.format("in this epoch some samples may repeat and others be lost"))
-            elif self._log.repeatable:
-                warn(_UNREPEATABLE.format("later epochs may have another order than without the resume"))
-        self._head = self._head._replace(batches=goal.batches)
-
-    @property
-    def broken_off(self) -> bool:
-        """Whether the sampler is left in the middle of a pass."""
-        return self._log.broken_off or self._head.batches > 0 if self._items is None else not self._ended
+    def __init__(self, source: Source, cursor: SamplerCursor, ahead: list[tuple[int, int]]) -> None:
+        super().__init__(cursor.mark, ahead)
+        self._source, self._cursor = source, cursor
 
     @cached_property
     def _length(self) -> int | None:
-        return length(self._inputs.sampler)
+        return length(self._source.inputs.sampler)
 
     def _is_last(self, mark: Mark) -> bool:
-        options = self._inputs.options
-        if self._ended:
-            return mark.place >= self._last_place
-        if self._length is None or self._inputs.grouper is None:
+        options = self._source.options
+        if self._cursor.end is not None:
+            return mark.place >= self._cursor.end
+        if self._length is None or self._source.inputs.grouper is None:
             return mark.batches == self._length
         return 0 <= self._length - mark.place < ((options.drop_last and options.batch_size) or 1)
 
     def _draw(self) -> Drawn | None:
-        drawn = self._read()
+        drawn = self._read(self._head)
         self.exhausted = drawn is None
         return drawn
 
-    def _read(self, count: int = 0) -> Drawn | None:
-        if self._ended:
-            return None
-        return self._log.read(self._head.batches, self._items is None, lambda: self._read_batch(count))
+    def _read(self, head: Mark) -> Drawn | None:
+        cursor = self._cursor
+        cursor.mark = head  # the ledger may have read on by itself
+        drawn = cursor.read(wanted=self.saving)
+        self._draw_quickly(cursor.reader if cursor.is_plain else None, cursor.sizer, True)
+        return drawn
 
-    def _read_batch(self, count: int) -> Drawn | None:
-        first, head, self._pass.resting_at = self._items is None, self._head, None
-        if self._items is None:
-            self._items = self._start_reading()
-        draws = self._pass.stateful and generators.fingerprint()
-        indices = self._take(self._items) if self._inputs.grouper is None else self._group(self._items, count)
-        if indices is _END:
-            return None
-        if self._inputs.batched:
-            # Samples are named by their offsets, which a pandas Series, say, would take for labels.
-            names = indices if type(indices) in _BY_OFFSET or framework().is_tensor(indices) else list(indices)
-            total = digest.extend(head.digest, indices)
-        else:
-            names, total = [indices], digest.extend_by_key(head.digest, indices)
-        mark = Mark(head.batches + 1, head.place + len(names), total, *head[3:])
-        if self._pass.stateful and not self._ended:
-            mark = self._with_snapshot(mark, first, bool(draws) and draws != generators.fingerprint())
-        return indices, names, head.place, mark
+    def position(self, fresh: bool = False) -> Position:
+        position, cursor = super().position(), self._cursor
+        mark, own = position.mark, self._source.samplers.generators
+        if position.finished and cursor.end is not None:
+            mark = mark.to_the_end(cursor.between_passes())
+            return replace(position, mark=mark, generators=get_generators(own), next_sampler_epoch=cursor.epoch_at_end)
+        if position.finished:
+            return replace(position, mark=mark.to_the_end())
+        is_unread = cursor.reader is None and not mark.batches
+        mark = cursor.freshened(mark) if fresh else mark
+        return replace(position, mark=mark, generators=get_generators(own) if is_unread else {})
 
-    def _start_reading(self) -> IndexReader:
-        inputs, by_index = self._inputs, self._inputs.grouper is not None or not self._inputs.batched
-        blocks = framework().index_blocks(inputs.sampler) if by_index and inputs.options.shortcuts else None
-        lists = framework().index_lists(inputs.sampler) if not inputs.batched and inputs.options.shortcuts else None
-        items = blocks or lists or self._pass.items()
-        reader = IndexReader(items, blocks is not None)
-        inert = type(items) in _INERT or ((blocks or lists) is not None and not self._log.generators)
-        if by_index and not self._pass.stateful and (inert or self._log.leaves_reads_alone):
-            self._draw_quickly(reader, self._sizer, True)
-        return reader
-
-    @property
-    def _sizer(self) -> Any:
-        """torch's batch sampler follows a change of its size in mid-epoch, unless it drops the last batch."""
-        options, grouper = self._inputs.options, self._inputs.grouper
-        return options if grouper is not None and (self._log.repeatable or options.drop_last) else grouper
-
-    def _group(self, items: IndexReader, count: int) -> Any:
-        count = count or self._sizer.batch_size
-        if len(indices := items.take(count)) < count:
-            self._end(short_batch := 0 if self._inputs.options.drop_last else len(indices))
-            if not short_batch:
-                return _END
-        return as_indices(indices) or indices
-
-    def _take(self, items: IndexReader) -> Any:
-        """A copy, since the sampler may reuse what it gives."""
-        if not (taken := items.take(1)):
-            self._end()
-            return _END
-        indices, batched = taken[0], self._inputs.batched
-        if type(indices) is list or (batched and not (hasattr(indices, "__len__") and hasattr(indices, "__getitem__"))):
-            return (batched and as_indices(indices)) or list(indices)
-        return tree.snapshot(indices)
-
-    def _with_snapshot(self, mark: Mark, first: bool, drew: bool) -> Mark:
-        """A batch that drew from a global generator can be read again only in keyed mode, and only from the start."""
-        self._draws_as_it_goes |= drew and not first and self._log.repeatable
-        if self._draws_as_it_goes or (drew and self._log.repeatable):
-            return mark._replace(snapshot=self._start.snapshot, snapshot_at=self._start.snapshot_at)
-        if not mark.snapshot_at[0] or drew or self.saving or self._pass.snapshot_is_cheap:
-            return mark.with_snapshot(self._pass.snapshot())
-        self._pass.resting_at = mark.batches
-        return mark
-
-    def _end(self, short_batch: int = 0) -> None:
-        self._last_place = self._head.place + short_batch
-        self._ended, self._next_sampler_epoch = True, self._source.samplers.epoch
-        self._let_go()
-
-    def _let_go(self) -> None:
-        self._items = None if self._items is None else IndexReader(iter(()))
-        self._draw_quickly(None, None, False)
-        self._pass.close()
-
-    def position(self) -> Position:
-        position = super().position()
-        mark, draws = position.mark, self._log.saved()
-        if position.finished and self._ended:
-            mark = mark.with_snapshot(self._pass.snapshot_between())._replace(ended=True)
-            # In keyed mode, a sampler without a state is checked by reading it again.
-            draws = (draws if self._log.repeatable and not self._source.samplers.stateful else {}) | self._log.now()
-            return replace(position, mark=mark, draws=draws, next_sampler_epoch=self._next_sampler_epoch)
-        if self._pass.resting_at == mark.batches:
-            mark = mark.with_snapshot(self._pass.snapshot())
-        return replace(position, mark=mark, draws=draws | self._log.now() if self._items is None else draws)
+    def left_at(self) -> Mark:
+        return self._head if self._cursor.end is None else self._head.to_the_end()
 
     def close(self, ran_out: bool) -> None:
         self.closed = True
-        if self._waiting:
-            self._pass.resting_at = None
-        self._let_go()
-
-    def abandon(self, finished: bool) -> None:
-        """Leaves the sampler as an epoch does that stops here."""
-        unread = self._items is None and self._head.batches > 0
-        if finished:
-            self._read()
-        self._pass.resting_at = None
-        self._let_go()
-        if unread and not finished:  # only a read uses up what was loaded
-            stateful.restore(self._inputs.sampler, self._pass.snapshot_between(broken_off=True))
+        self._cursor.resting &= not self._waiting
+        self._draw_quickly(None, None, False)
+        self._cursor.close()
 
 
-def restore_start(source: Source, position: Position, log: RngLog) -> None:
-    """Whatever the position says of the samplers before their pass began."""
-    with source.samplers.keeping_epoch():
-        if not position.mark.ended and not position.mark.snapshot_at[0]:
-            stateful.restore(source.inputs.sampler, position.mark.snapshot)
-        if not position.finished:
-            log.restore(NOW)
+class UndoingOrder(SamplerOrder):
+    """With a seed, the epoch after a break mustn't depend on how far the sampler had been read ahead.
 
+    This is for samplers that carry generators, a state or a count of epochs from one pass to the next.
+    """
 
-def read_again(source: Source, position: Position, epoch: int, sampler_epoch: int | None, log: RngLog) -> int | None:
-    """Leaves the samplers as that epoch did if it stopped at `position`. Returns what they made of their epoch."""
-    samplers = source.samplers
-    with samplers.keeping_epoch(), generators.preserved():
-        samplers.restore(None if samplers.hides_epoch else sampler_epoch)
-        samplers.enter(epoch)
-        restore_start(source, position, log)
-        SamplerOrder(source, position, log).abandon(position.finished)
-        return samplers.epoch
+    def __init__(self, source: Source, cursor: SamplerCursor, ahead: list[tuple[int, int]]) -> None:
+        super().__init__(source, cursor, ahead)
+        self._own = source.samplers.generators.values()
+        self._own_before: dict[int, list[Any]] = {}  # their states before each undelivered read
+        self._own_now: list[Any] = []
+        self._held: list[Drawn | None] = []
+        self._read_ahead = self._interrupted = self._taken_back = False
+        self._interrupted_at: Snapshot | None = None
+        self._counted: tuple[int | None, int | None] | None = None  # its epoch before and after it ran out
+
+    def _own_states(self) -> list[Any]:
+        return [generator.get() for generator in self._own]
+
+    def _draw(self) -> Drawn | None:
+        drawn = self._held.pop() if self._held else self._read(self._head)
+        self.exhausted = drawn is None
+        if drawn is not None and self._cursor.end is None and self._is_last(drawn[3]):
+            # Workers' prefetching would run it to its end, so a loop that breaks at the last batch always does.
+            self._held.append(self._read(drawn[3]))
+        return drawn
+
+    def _read(self, head: Mark) -> Drawn | None:
+        if self._cursor.end is not None:
+            return None
+        samplers, undelivered = self._source.samplers, next(iter(self._waiting), self._head.batches)
+        while (oldest := next(iter(self._own_before), undelivered)) < undelivered:
+            del self._own_before[oldest]
+        self._own_before[head.batches], epoch = self._own_states(), samplers.epoch
+        try:
+            drawn = super()._read(head)
+        except BaseException as error:
+            if errors.from_signal_handler(error):  # an error of the sampler's own would come again if it were put back
+                self._own_now, self._interrupted = self._own_states(), True
+                self._interrupted_at = self._cursor.between_passes()
+            raise
+        self._own_now = self._own_states()
+        if self._cursor.end is not None and samplers.epoch != epoch:
+            # Its count waits for the loop's end, so that a set_epoch after a break is seen as a change.
+            self._counted = epoch, samplers.epoch
+            samplers.restore(epoch)
+        return drawn
+
+    @property
+    def moved_sampler_epoch(self) -> bool:
+        return self.closed and self._counted is not None and self._source.samplers.epoch == self._counted[1]
+
+    def close(self, ran_out: bool) -> None:
+        if not self.closed:
+            # An unsized sampler's end is seen without workers only if the loop asks for one batch more.
+            saw_end = self._cursor.end is not None and self._length is None and self._head.batches in self._own_before
+            self._read_ahead = bool(self._waiting) or (saw_end and not ran_out) or self._interrupted
+            if self._counted and not self._read_ahead and self._source.samplers.epoch == self._counted[0]:
+                self._source.samplers.restore(self._counted[1])
+            else:
+                self._counted = None
+        super().close(ran_out)
+
+    def left_at(self) -> Mark:
+        return next(iter(self._waiting.values()), self._head) if self._read_ahead else super().left_at()
+
+    def take_back_prefetch(self) -> None:
+        """What the user has changed since is left alone."""
+        if not self._read_ahead or self._taken_back:
+            return
+        self._taken_back, delivered, own = True, self.left_at(), self._own_states()
+        if (found := self._cursor.between_passes()) is not None and found.text is not None:
+            self._take_back_state(delivered, found)
+        states = self._own_before.get(delivered.batches, own) if own == self._own_now else own
+        for generator, state in zip(self._own, states):
+            generator.set(state)
+
+    def _take_back_state(self, delivered: Mark, found: Snapshot) -> None:
+        cursor, ran_out = self._cursor, self._cursor.end is not None
+        if self._interrupted_at is None or self._interrupted_at.text != found.text:
+            # If reading as far again gives the state that was found, nobody else has changed it.
+            head = self._head._replace(anchor=delivered.anchor)
+            cursor.leave_at(head.to_the_end() if ran_out else head)
+            if (now := cursor.between_passes()) is None or now.text != found.text:
+                delivered = Mark(anchor=Anchor(found, broken_off=not ran_out))
+        cursor.leave_at(delivered)

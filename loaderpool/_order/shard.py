@@ -22,6 +22,11 @@ def resolve_shard(value: Any, known: tuple[int, int] | None = None) -> tuple[int
     return whole_number("shard's rank", rank, most=world_size - 1), world_size
 
 
+def divides(value: Any) -> bool:
+    """All but `shard=(0, 1)`, which says that the program divides the data itself."""
+    return isinstance(value, str) or resolve_shard(value) not in (None, (0, 1))
+
+
 def _from_launcher() -> tuple[int, int]:
     for launcher in LAUNCHERS:
         names = launcher.rank, launcher.world_size

@@ -5,14 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from loaderpool._common import Mark, Notes, Options, Reply, Role, Task, framework, raise_if_from_handler
+from loaderpool._common import (
+    KeyedSeeds,
+    Mark,
+    Notes,
+    Options,
+    Reply,
+    Role,
+    Start,
+    Task,
+    framework,
+    raise_if_from_handler,
+)
 
 from .checkpoint import Checkpoint, Position
 from .rng_log import RngLog
 from .sampler_chain import SamplerChain
 from .shuffle import Layout
 
-LogMaker = Callable[[int, dict[str, str]], RngLog]  # from an epoch and its recorded draws
+LogMaker = Callable[[Start], RngLog]
 
 
 def length(value: Any) -> int | None:
@@ -35,12 +46,13 @@ class Inputs:
     shuffle: str = "sequential"
     shard: tuple[int, int] | None = None
     skip_batches: int = 0
+    reads_for_all: bool = False  # a framework hands this rank's batches out to the others
 
 
 @dataclass(frozen=True)
 class Opening:
     epoch: int
-    log: RngLog
+    sampler_epoch: int | None
     make_log: LogMaker
     loaded: Checkpoint | None
     resumed: Checkpoint | None  # the same, if this epoch goes on from its position
@@ -60,6 +72,8 @@ class EpochOrder(ABC):
     turn = 0  # the worker that gets the first task
     saving = False  # states are being taken in mid-epoch, so snapshots are worth their cost
     closed = False
+    # After a resume in mid-epoch: for the sampler or each stream, whether it had to go back instead.
+    anew: frozenset[bool] = frozenset()
 
     @abstractmethod
     def pull(self) -> Task | None:
@@ -70,17 +84,20 @@ class EpochOrder(ABC):
         """Must change the position in its last statement, with no call after it: see `hand_over` in flow.pyx."""
 
     @abstractmethod
-    def position(self) -> Position: ...
+    def position(self, fresh: bool = False) -> Position:
+        """`fresh` is worth a snapshot, if that saves a resume some reading."""
+
+    def confirm(self, preview: Callable[[], list[Task]], may_be_shorter: bool) -> None:  # noqa: B027
+        """Before its first batch: settles `anew`, if that takes the workers' first replies."""
 
     @property
     def finished(self) -> bool:
         """Whether it has run out, and every batch has been delivered."""
         return self.exhausted
 
-    @property
-    def broken_off(self) -> bool:
-        """Whether a sampler is left in the middle of a pass."""
-        return False
+    def left_at(self) -> Mark:
+        """Where a sampler stands once the epoch is closed and its prefetch taken back."""
+        return Mark()
 
     @property
     def moved_sampler_epoch(self) -> bool:
@@ -120,13 +137,25 @@ class Source(ABC):
     any_worker: ClassVar[bool] = True  # can make any batch
     has_indices: ClassVar[bool] = False
     read_once: ClassVar[bool] = False
+    can_shard: ClassVar[bool] = False
     computes_ahead: ClassVar[bool] = False  # opening a later epoch changes nothing
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.dataset, self.options = inputs.dataset, inputs.options
         self.samplers = SamplerChain(inputs.sampler)
-        self.rank, self.world_size = inputs.shard or framework().distributed_rank() or (0, 1)
+        self.group = (not inputs.reads_for_all and framework().distributed_rank()) or (0, 1)
+        self.rank, self.world_size = (self.can_shard and inputs.shard) or self.group  # whose position this is
+
+    @property
+    def seed_rank(self) -> int:
+        """Ranks that load the same part of the data have the same."""
+        if self.inputs.shard is not None:
+            return self.inputs.shard[0]
+        return self.rank if self.world_size == 1 or (rank := self.samplers.rank) is None else rank
+
+    def seeds(self, seed: int, epoch: int) -> KeyedSeeds:
+        return KeyedSeeds(seed, epoch, self.seed_rank, self.inputs.shard is not None)
 
     @property
     def used_up_by_reading(self) -> bool:
@@ -148,14 +177,19 @@ class Source(ABC):
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
         """The fields of its Identity that must be ours to go on from the middle of that epoch."""
 
-    def accept(self, saved: Checkpoint) -> Checkpoint:
+    def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
         """The last word on a state that fits. It may raise ValueError, or drop what this loader can't use."""
         return saved
 
-    def catch_up(self, loaded: Checkpoint, goes_on: bool, make_log: LogMaker) -> None:  # noqa: B027
-        """Brings the user's objects to where `loaded` left them, unless the next epoch `goes_on` from its middle."""
+    def problem_with(self, saved: Checkpoint) -> str:
+        """Why no loader like this one could ever go on from that state, if that is so."""
+        return ""
 
-    def position_before(self, log: RngLog) -> Position:
+    def leave_at(self, loaded: Checkpoint, make_log: LogMaker) -> int | None:
+        """Readies the samplers for the pass after one that stopped there. Returns the epoch that they counted to."""
+        return None
+
+    def position_before(self, make_log: LogMaker) -> Position:
         """Of an epoch that hasn't opened."""
         return Position()
 

@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from loaderpool._common import Mark, Notes, Pass, Role, Snapshot, Task, plain, stateful, warn
+from loaderpool._common import Anchor, Anew, Cursor, Known, Mark, Notes, Role, Task, stateful, warn
 
 from .checkpoint import Checkpoint, Position
-from .source import EpochOrder, Inputs, Opening, Source
+from .source import EpochOrder, Inputs, LogMaker, Opening, Source
 
-# Stands for the state of a persistent worker's stream that was broken off somewhere ahead of the loop.
-_UNKNOWN = Snapshot(plain.dumps({"unknown": True}))
-_FROM_SCRATCH = "The stream starts as you built it, without what its state_dict() carried over from earlier epochs"
-
-
-def up_to_date(mark: Mark, live: Pass | None) -> Mark:
-    """Without workers the stream is at hand, and a snapshot can wait until it is wanted."""
-    return mark.with_snapshot(live.snapshot()) if live is not None and live.resting_at == mark.batches else mark
+_ANEW = (
+    "The stream didn't give the items that it gave before the state was saved, so the epoch starts anew and some may "
+    "come twice. To resume in its middle, seed its shuffle, or give it state_dict() and load_state_dict()."
+)
 
 
 class StreamSource(Source):
@@ -27,21 +23,32 @@ class StreamSource(Source):
     def accepts(inputs: Inputs) -> bool:
         return inputs.sampler is None
 
+    @property
+    def _is_read_by_all(self) -> bool:
+        """Each of Accelerate's ranks reads the whole stream, and keeps a part of each batch."""
+        return Known.STREAM_SHARD.includes(self.dataset)
+
+    @property
+    def seed_rank(self) -> int:
+        return 0 if self._is_read_by_all else super().seed_rank
+
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
         workers = ["num_workers"] * (len(saved.position.streams) != self.options.makers)
-        return ["batch_size", "drop_last", "world_size", "rank", *workers]
+        return ["batch_size", "drop_last", "world_size", *["rank"] * (not self._is_read_by_all), *workers]
 
-    def accept(self, saved: Checkpoint) -> Checkpoint:
+    def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
         position, marks = saved.position, saved.position.streams
-        if any(mark.snapshot == _UNKNOWN for mark in marks):
-            warn(f"{_FROM_SCRATCH}, in workers that had delivered nothing since a break. Save a few batches later.")
-            marks = tuple(mark._replace(snapshot=None) if mark.snapshot == _UNKNOWN else mark for mark in marks)
-        carries = not position.under_way and any(mark.snapshot for mark in marks)
+        carries = not (saved.goes_on and position.under_way) and any(mark.anchor != Anchor() for mark in marks)
         if len(marks) != self.options.makers or (carries and not self.options.keeps_dataset):
             marks = ()
         elif carries and saved.identity.rank != self.rank:
-            warn(f"{_FROM_SCRATCH}, since the state is rank {saved.identity.rank}'s. Save a state on each rank.")
+            warn(
+                "The stream starts as you built it, without what its state_dict() carried over from earlier epochs, "
+                f"since the state is rank {saved.identity.rank}'s. Save a state on each rank."
+            )
             marks = ()
+        elif saved.identity.rank != self.rank:  # another rank's digests say nothing
+            marks = tuple(m._replace(checks=tuple(check._replace(digest=None) for check in m.checks)) for m in marks)
         return replace(saved, position=replace(position, streams=marks))
 
     def open(self, opening: Opening) -> EpochOrder:
@@ -58,13 +65,15 @@ class StreamSource(Source):
         return _StreamOrder(self, [Mark()] * workers, [False] * workers)
 
 
-def _after(saved: Mark) -> Mark:
-    """The start of the pass after a saved one."""
-    if saved.snapshot is None or saved.ended or not saved.snapshot_at[0]:
-        return Mark(snapshot=saved.snapshot)
-    states = saved.snapshot.states()
-    kept = "iterable" in states and Snapshot(plain.dumps({"iterable": states["iterable"], "broken_off": True}))
-    return Mark(snapshot=kept or None)
+def _after(mark: Mark) -> Mark:
+    """The start of the pass after one that stopped there."""
+    anchor = mark.anchor
+    if not anchor.batches:
+        return Mark(anchor=anchor)
+    # What drew can't be read again with another epoch's numbers.
+    if mark.at_anchor or any(check.after for check in mark.checks):
+        return Mark(anchor=Anchor(anchor.snapshot, earlier=anchor.earlier if mark.at_anchor else None, broken_off=True))
+    return Mark(anchor=Anchor(earlier=mark.trimmed(), broken_off=True))
 
 
 class _StreamOrder(EpochOrder):
@@ -74,10 +83,14 @@ class _StreamOrder(EpochOrder):
         self._source, self._marks, self._to_load, self.turn = source, marks, to_load, turn
         self._start = [mark if load else Mark() for mark, load in zip(marks, to_load)]
         self._failures = [{failure[0]: failure for failure in mark.failures} for mark in marks]
-        self._live: Pass | None = None
+        self._live: Cursor | None = None
         self._started = False
         self._next = 0
         self.exhausted = all(mark.ended for mark in marks)
+        self.anew = frozenset(False for mark in marks if mark.batches)
+        # Until the streams that are read again have passed their checks, each worker gets just one task.
+        is_in_doubt = any(mark.batches and not (mark.ended or mark.anchor.batches) for mark in marks)
+        self._limit = sum(not mark.ended for mark in marks) if is_in_doubt else None
 
     def number_of(self, task: Task) -> int:
         return sum(mark.batches for mark in self._marks) - 1
@@ -88,10 +101,29 @@ class _StreamOrder(EpochOrder):
     def connect(self, submit: Callable[[int, Task], None]) -> None:
         self._started = True
 
-    def pull(self) -> Task:
+    def pull(self) -> Task | None:
+        if self._next == self._limit:
+            return None
         task = Task(self._next)
         task.wants_snapshot, self._next = self.saving, self._next + 1
         return task
+
+    def confirm(self, preview: Callable[[], list[Task]], may_be_shorter: bool) -> None:
+        if self._limit is None:
+            return
+        notes = {task.worker: task.reply and task.reply.notes for task in preview()}
+        causes = {worker: each.anew for worker, each in notes.items() if each and each.anew}
+        if set(causes.values()) == {Anew.TOO_SHORT} and not may_be_shorter:
+            raise ValueError(
+                "The stream ended before the position of the loaded state. To start the epoch anew, call set_epoch() "
+                "instead of loading the state."
+            )
+        if causes:
+            warn(_ANEW)
+        self.anew = frozenset(worker in causes for worker, mark in enumerate(self._start) if mark.batches)
+        for worker in causes:
+            self._marks[worker], self._failures[worker] = Mark(anchor=self._start[worker].anchor), {}
+        self._limit = None
 
     def delivered(self, task: Task, notes: Notes | None) -> None:
         self._advance(task.worker, notes, 1, (task.worker + 1) % len(self._marks))
@@ -103,25 +135,25 @@ class _StreamOrder(EpochOrder):
         old, marks, exhausted = self._marks[worker], self._marks, self.exhausted
         mark = Mark(old.batches + batches, *((notes and notes.mark) or old)[1:])
         if notes is not None:
+            if not old.batches and (earlier := mark.anchor.earlier):  # the worker may not know where it had started
+                earlier = earlier._replace(anchor=old.anchor._replace(earlier=None))
+                mark = mark._replace(anchor=mark.anchor._replace(earlier=earlier))
             self._live = notes.live
             self._failures[worker].update((failure[0], failure) for failure in notes.failures)
             exhausted = mark.ended and all(other.ended for other in marks[:worker] + marks[worker + 1 :])
         marks[worker], self.exhausted, self.turn = mark, exhausted, turn
 
-    def position(self) -> Position:
+    def position(self, fresh: bool = False) -> Position:
         marks = []
         for mark, failures in zip(self._marks, self._failures):
             passed = () if mark.ended else tuple(each for each in failures.values() if each[0] <= mark.batches)
-            marks.append(up_to_date(mark._replace(failures=passed), self._live))
+            mark = mark._replace(failures=passed)
+            marks.append(self._live.freshened(mark) if fresh and self._live else mark)
         return Position(self.exhausted, streams=tuple(marks), turn=self.turn)
 
     def left_over(self, workers: int) -> tuple[list[Mark], list[bool]]:
         """Where the same copies of the stream stand for their next pass, and which still have to be put there."""
-        dataset, options = self._source.dataset, self._source.options
-        if len(self._marks) != workers or not stateful.has_state(dataset) or stateful.is_from_hugging_face(dataset):
+        if len(self._marks) != workers or not stateful.carries_state(self._source.dataset):
             return [Mark()] * workers, [False] * workers
-        if not self._started:
-            return [_after(mark) for mark in self._marks], self._to_load
-        unloaded = [mark.ended for mark in self._start]
-        here = _UNKNOWN if options.num_workers else Pass(dataset).snapshot_between(broken_off=not self.exhausted)
-        return [Mark(snapshot=mark.snapshot if mark.ended else here) for mark in self._marks], unloaded
+        unloaded = [mark.ended for mark in self._start] if self._started else self._to_load
+        return [_after(mark) for mark in self.position(fresh=True).streams], unloaded

@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from loaderpool._common import EpochStart, Mark, Seeds, stateful, warn
+from loaderpool._common import Anchor, EpochStart, Known, Mark, Seeds, Task, WarnOnce, stateful, warn
 
 from . import formats
 from .checkpoint import Checkpoint, Identity, Position
 from .epochs import EpochCounter, Upcoming
 from .fit import fit, identify
+from .host import Host
 from .randomness import Randomness
-from .rng_log import RngLog
 from .sampler_chain import SamplerChain
-from .source import EpochOrder, Opening, Source
+from .source import EpochOrder, LogMaker, Opening, Source
+
+Describe = Callable[[], tuple[Source, Randomness]]
 
 _SET_BACK = (
     "A state from epoch {0} was loaded, but set_epoch({1}) came after it, so the loader starts epoch {1} from its "
@@ -34,10 +36,7 @@ class OpenEpoch:
     size: int | None
     sampler_epoch: int | None
     dataset_epoch: int | None
-    settings: dict[tuple[int, str], int]  # the samplers', as the epoch opened
-    # The same, and the counter's next epoch, as they were left once it had opened.
-    left_settings: dict[tuple[int, str], int] | None = None
-    left_next: Upcoming | None = None
+    left_next: Upcoming | None = None  # the counter's next epoch once this one had opened
 
     @property
     def any_worker(self) -> bool:
@@ -46,7 +45,7 @@ class OpenEpoch:
 
     def start_for(self, worker: int) -> EpochStart:
         # A worker that told a shared epoch late would undo what the user has set since.
-        told = self.upcoming.tell_workers and not stateful.is_from_hugging_face(self.source.dataset)
+        told = self.upcoming.tell_workers and not Known.STREAM.includes(self.source.dataset)
         options, tell = self.source.options, self.dataset_epoch if told else None
         # Otherwise an abandoned task still has to make its draws, or take its items, as it would in torch.
         drops_earlier = self.any_worker and worker < options.makers
@@ -55,16 +54,12 @@ class OpenEpoch:
 
     def following(self) -> "OpenEpoch":
         """The next epoch if the user changes nothing, for a source that computes ahead."""
-        source, upcoming, make_log = (
-            self.source,
-            Upcoming(self.upcoming.epoch + 1),
-            partial(self.randomness.log, self.source),
-        )
+        source, upcoming = self.source, Upcoming(self.upcoming.epoch + 1)
         seeds, order = self.randomness.open(
             source,
             upcoming,
             None,
-            lambda log: source.open(Opening(upcoming.epoch, log, make_log, None, None, None, False)),
+            lambda logs: source.open(Opening(upcoming.epoch, None, logs, None, None, None, False)),
         )
         return replace(self, upcoming=upcoming, seeds=seeds, order=order, size=source.size())
 
@@ -72,15 +67,20 @@ class OpenEpoch:
     def _identity(self) -> Identity:
         return identify(self.source, self.randomness, self.size)
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self, fresh: bool) -> Checkpoint:
         if self.upcoming.resumed and self.upcoming.resumed.position.finished:
             return self.upcoming.resumed
-        position, identity = self.order.position(), self._identity
+        position, identity = self.order.position(fresh), self._identity
         if self.source.size() != (identity.grown_to or self.size):
             identity = identify(self.source, self.randomness, self.size)
-        position = replace(position, draws=self.randomness.save(self.source, position.draws))
+        position = _with_global_generators(position, self.source, self.randomness)
         base_seed = None if self.seeds.repeatable else self.seeds.base
         return Checkpoint(identity, self.upcoming.epoch, self.sampler_epoch, self.dataset_epoch, base_seed, position)
+
+
+def _with_global_generators(position: Position, source: Source, randomness: Randomness) -> Position:
+    more = randomness.save(source, position)
+    return replace(position, generators=position.generators | more) if more else position
 
 
 class Tracker:
@@ -88,15 +88,15 @@ class Tracker:
 
     def __init__(self, counter: EpochCounter | None = None) -> None:
         self.counter = counter or EpochCounter()
+        self.host = Host()
         self._current: OpenEpoch | None = None
-        self._saving = self._warned_unsaved = False
+        self._saving = False
+        self._warn_once = WarnOnce()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tracker, (copy.copy(self.counter),)
 
     def upcoming(self, samplers: SamplerChain) -> Upcoming:
-        if self._current and self._current.order.finished and self.counter.next.loaded is None:
-            self.counter.completed = self._current.upcoming.epoch
         if self._current and self._current.order.moved_sampler_epoch:
             self.counter.accept(samplers)
         return self.counter.upcoming(samplers)
@@ -107,69 +107,71 @@ class Tracker:
 
         `running` are the seeds of workers that have served an epoch already.
         """
-        samplers, counter = source.samplers, self.counter
+        samplers, counter, current = source.samplers, self.counter, self._current
         if loaded := self.upcoming(samplers).loaded:
             randomness = randomness.after(loaded)
-        make_log = partial(randomness.log, source)
         with counter.opening(samplers) as upcoming:
-            previous = self._current.order if self._current else None
-            if loaded is not None:
-                set_back = upcoming.epoch < loaded.epoch and upcoming.epoch != loaded.next_epoch
-                if set_back:
-                    warn(_SET_BACK.format(loaded.epoch, upcoming.epoch))
-                source.catch_up(loaded, not loaded.position.finished and (set_back or bool(upcoming.resumed)), make_log)
-            elif previous is not None:
+            previous = current.order if current and not loaded else None
+            if previous is not None:
                 previous.take_back_prefetch()
+            elif loaded is not None:
+                if upcoming.epoch < loaded.epoch and upcoming.epoch != loaded.next_epoch:
+                    warn(_SET_BACK.format(loaded.epoch, upcoming.epoch))
+                # `load` has done this for a state that leads to another epoch, unless that has been opened since.
+                is_due = loaded.goes_on or (current is not None and current.upcoming.loaded is loaded)
+                if is_due and not (upcoming.resumed and loaded.position.mark.batches):
+                    source.leave_at(loaded, partial(randomness.log, source))
             samplers.enter(upcoming.epoch)
             size = upcoming.resumed.identity.size if upcoming.resumed else source.size()
-            about = size, counter.sampler_epoch(samplers), counter.dataset_epoch(source.dataset), samplers.settings()
+            sampler_epoch, dataset_epoch = counter.sampler_epoch(samplers), counter.dataset_epoch(source.dataset)
 
-            def open_order(log: RngLog) -> EpochOrder:
-                before = None if loaded else previous
+            def open_order(make_log: LogMaker) -> EpochOrder:
                 return source.open(
-                    Opening(upcoming.epoch, log, make_log, loaded, upcoming.resumed, before, not running)
+                    Opening(upcoming.epoch, sampler_epoch, make_log, loaded, upcoming.resumed, previous, not running)
                 )
 
             seeds, order = randomness.open(source, upcoming, running, open_order)
-            epoch = OpenEpoch(source, randomness, upcoming, seeds, order, *about)
+            epoch = OpenEpoch(source, randomness, upcoming, seeds, order, size, sampler_epoch, dataset_epoch)
             epoch.order.saving = self._saving
             self._current = epoch  # even if the block fails, since only it knows where the sampler was before
             yield epoch
-        epoch.left_settings, epoch.left_next = samplers.settings(), counter.next
+        epoch.left_next = counter.next
 
     def confirm(self, epoch: OpenEpoch) -> bool:
         """Before its first batch: whether `epoch` is still the one that the user wants, and as they want it."""
-        samplers, counter, opened = epoch.source.samplers, self.counter, epoch.upcoming
+        source, counter, opened = epoch.source, self.counter, epoch.upcoming
         if epoch is not self._current:
             return True
-        upcoming, settings = counter.upcoming(samplers), samplers.settings()
-        if upcoming is epoch.left_next and settings != epoch.left_settings:
-            # A sampler keeps its epoch under a name of its own.
-            changed = [
-                value for key, value in settings.items() - (epoch.left_settings or {}).items() if "epoch" in key[1]
-            ]
-            counter.name(samplers, max(changed[0], 0) if changed else opened.epoch)
-            return False
+        upcoming = counter.upcoming(source.samplers)
         if upcoming is not epoch.left_next and upcoming is not opened:
-            same = upcoming.epoch == opened.epoch and upcoming.loaded is opened.loaded and settings == epoch.settings
-            if not same or counter.dataset_epoch(epoch.source.dataset) != epoch.dataset_epoch:
+            now = upcoming.epoch, counter.sampler_epoch(source.samplers), counter.dataset_epoch(source.dataset)
+            if now != (opened.epoch, epoch.sampler_epoch, epoch.dataset_epoch) or upcoming.loaded is not opened.loaded:
                 return False
             epoch.upcoming = replace(upcoming, tell_workers=opened.tell_workers)
-            epoch.sampler_epoch = counter.sampler_epoch(samplers)
         counter.next = epoch.left_next = Upcoming(opened.epoch + 1)
         return True
 
-    def give_back(self, epoch: OpenEpoch) -> None:
-        """It failed before it delivered anything, so it is next again."""
-        if self.counter.next is epoch.left_next:
+    def holds(self, epoch: OpenEpoch, preview: Callable[[], list[Task]]) -> bool:
+        """Whether a resume stands. If only some workers or ranks had to start anew, the rest are to do so too."""
+        epoch.order.confirm(preview, may_be_shorter=self.host.tolerant)
+        anew, resumed = epoch.order.anew, epoch.upcoming.resumed
+        if True not in self.host.agree(anew) or False not in anew or resumed is None:
+            return True
+        mark = Mark(anchor=Anchor(start=resumed.position.mark.anchor.start))
+        resumed = replace(resumed, position=Position(mark=mark))
+        epoch.upcoming = replace(epoch.upcoming, loaded=resumed, resumed=resumed)
+        return False
+
+    def after_first(self, epoch: OpenEpoch, answered: bool) -> None:
+        """An epoch that failed before it delivered anything is next again."""
+        if answered:
+            self.counter.unused = epoch.upcoming.epoch + 1
+        elif self.counter.next is epoch.left_next:
             self.counter.next = epoch.upcoming
 
-    def state(
-        self, samplers: SamplerChain, dataset: Any, describe: Callable[[], tuple[Source, Randomness]], asked: bool
-    ) -> dict[str, Any]:
-        """`asked` is false where a framework takes a state for every batch, whether it saves any or not."""
+    def checkpoint(self, samplers: SamplerChain, dataset: Any, describe: Describe, fresh: bool) -> Checkpoint:
         upcoming, current = self.upcoming(samplers), self._current
-        checkpoint = upcoming.loaded or (current.checkpoint() if current else None)
+        checkpoint = upcoming.loaded or (current.checkpoint(fresh) if current else None)
         # A newly named epoch waits while one is under way, and otherwise is what comes next.
         if (
             checkpoint
@@ -185,37 +187,47 @@ class Tracker:
                 dataset_epoch=self.counter.dataset_epoch(dataset),
                 position=replace(checkpoint.position, next_sampler_epoch=self.counter.sampler_epoch(samplers)),
             )
-        checkpoint = checkpoint or self._before(upcoming, *describe())
-        if asked and checkpoint.position.under_way and current is not None:
-            self._saving = current.order.saving = True
-        if asked and checkpoint.identity.kind == "map" and not self._warned_unsaved and stateful.has_state(dataset):
-            self._warned_unsaved = True
-            warn(
-                f"The state_dict() of {type(dataset).__name__} is not part of the loader's state, since each worker "
-                "has its own copy of a map-style dataset. Save and load it yourself if its samples depend on it."
-            )
-        position = checkpoint.position
-        position = replace(position, mark=_savable(position.mark), streams=tuple(map(_savable, position.streams)))
-        return formats.to_dict(replace(checkpoint, position=position))
+        return checkpoint or self._before(upcoming, *describe())
 
     def _before(self, upcoming: Upcoming, source: Source, randomness: Randomness) -> Checkpoint:
-        position: Position = source.position_before(randomness.log(source, upcoming.epoch, {}))
-        position = replace(position, draws=randomness.save(source, position.draws))
+        position = _with_global_generators(source.position_before(partial(randomness.log, source)), source, randomness)
         epochs = self.counter.sampler_epoch(source.samplers), self.counter.dataset_epoch(source.dataset)
         return Checkpoint(identify(source, randomness, source.size()), upcoming.epoch, *epochs, None, position)
 
+    def state(self, samplers: SamplerChain, dataset: Any, describe: Describe) -> dict[str, Any]:
+        checkpoint, current = self.host.shown or self.checkpoint(samplers, dataset, describe, fresh=True), self._current
+        position, complain = checkpoint.position, self._warn_once
+        marks = [_savable(mark, complain) for mark in (position.mark, *position.streams)]
+        checkpoint = replace(checkpoint, position=replace(position, mark=marks[0], streams=tuple(marks[1:])))
+        if position.under_way and current is not None:
+            self._saving = current.order.saving = True
+            if problem := current.source.problem_with(checkpoint):
+                complain(f"This state will not load. {problem}")
+        if checkpoint.identity.kind == "map" and stateful.has_state(dataset):
+            complain(
+                f"The state_dict() of {type(dataset).__name__} is not part of the loader's state, since each worker "
+                "has its own copy of a map-style dataset. Save and load it yourself if its samples depend on it."
+            )
+        return formats.to_dict(checkpoint)
+
     def load(self, saved: Checkpoint, source: Source, randomness: Randomness) -> None:
-        """Raises before it changes anything."""
-        checkpoint = fit(saved, source, randomness)
-        self.counter.load(source.samplers, source.dataset, checkpoint)
+        """A state that doesn't fit raises before anything is changed."""
+        checkpoint = fit(self.host.loading(saved), source, randomness)
+        # Now rather than at the next iter(), so that what the program does to its sampler in between stands.
+        counted_to = None if checkpoint.goes_on else source.leave_at(checkpoint, partial(randomness.log, source))
+        self.counter.load(source.samplers, source.dataset, checkpoint, counted_to)
         randomness.load(checkpoint)
+        self.host.loaded(checkpoint)
 
 
-def _savable(mark: Mark) -> Mark:
-    if mark.snapshot is None or mark.snapshot.text is not None:
-        return mark
-    warn(
-        f"The state_dict() of the loader's sampler or stream can't be saved: {mark.snapshot.problem}. A resume will "
-        "have to read it again from the start."
-    )
-    return mark._replace(snapshot=None, snapshot_at=Mark().snapshot_at)
+def _savable(mark: Mark, complain: Callable[[str], object]) -> Mark:
+    anchor = mark.trimmed().anchor
+    if (earlier := anchor.earlier) is not None and earlier.anchor.snapshot and earlier.anchor.snapshot.text is None:
+        anchor = anchor._replace(earlier=None)
+    if anchor.snapshot is not None and anchor.snapshot.text is None:
+        complain(
+            f"The state_dict() of the loader's sampler or stream can't be saved: {anchor.snapshot.problem}. A resume "
+            "will have to read it again from the start."
+        )
+        anchor = Anchor(start=anchor.start)
+    return mark._replace(anchor=anchor)

@@ -7,4 +7,5 @@ from .locked_memory import LockStage
 from .plan import BetweenIterators, Plan
 from .stages import Stage
 from .stats import Stats
+from .supervisor import wait_for_replies
 from .transfer import Sent, Transfer

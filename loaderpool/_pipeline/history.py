@@ -28,7 +28,7 @@ def settings_of(source: Source, seed: int | None, size: int | None) -> dict[str,
         "the dataset's length": size,
         "the seed": seed,
         "the batch size": source.options.batch_size,
-        "the rank": source.rank,
+        "the rank": source.seed_rank,
     }
 
 
@@ -91,10 +91,8 @@ class History:
     def note_failure(self, epoch: OpenEpoch, task: Task, error: BaseException) -> None:
         if epoch.seeds.repeatable and epoch.source.has_indices:
             self._failed = Seen(epoch.upcoming.epoch, task, ())
-            where = "this process, which it may crash too" if isinstance(error, WorkerDiedError) else "this process"
-            add_note(
-                error, f"To make this batch again in {where}: loader.replay({epoch.upcoming.epoch}, {task.number})"
-            )
+            risk = ", which may crash your own process" if isinstance(error, WorkerDiedError) else ""
+            add_note(error, f"To make this batch again{risk}: loader.replay({epoch.upcoming.epoch}, {task.number})")
 
     def _delivered(self) -> Seen | None:
         epoch, task = self.latest

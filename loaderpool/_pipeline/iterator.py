@@ -44,7 +44,8 @@ class Iterator(Stepper):
                 self._closes = self._kept.closes
                 self._take_plan(plan)
                 # After a load the indices wait for the first next(), since Lightning sets the epoch only after iter().
-                if self._kept.tracker.counter.next.loaded is None:
+                self._is_blank = self._kept.gives_nothing
+                if self._kept.tracker.counter.next.loaded is None and not self._is_blank:
                     self._open(begin=self._plan.randomness.starts_at_once(plan.source))
                 else:
                     self._start_workers()
@@ -140,6 +141,8 @@ class Iterator(Stepper):
         tracker = self._kept.tracker
         if pipeline.pool.closed:
             raise pipeline.refusal()
+        if self._is_blank:
+            return END
         if self._epoch is None or not tracker.confirm(self._epoch):
             self._open(begin=False)
         epoch = self._epoch
@@ -147,15 +150,16 @@ class Iterator(Stepper):
         try:
             if not self._begun:
                 self._begin(epoch)
-            batch = pipeline.next()
+            holds = tracker.holds(epoch, pipeline.preview)
+            batch = pipeline.next() if holds else END
         finally:
             self._unread = not (self._begun and pipeline.answered)
-            if self._unread:
-                tracker.give_back(epoch)
+            tracker.after_first(epoch, not self._unread)
+        # A state may have been taken after the last batch, which an unsized sampler or stream couldn't tell.
         resumed = epoch.upcoming.resumed
-        if batch is not END or resumed is None or epoch.upcoming.named or not resumed.position.under_way:
+        was_over = batch is END and resumed is not None and resumed.position.under_way and not epoch.upcoming.named
+        if holds and not was_over:
             return batch
-        # The state was taken after the last batch, which an unsized sampler or stream couldn't tell.
         if not self._plan.source.options.persistent_workers:
             pipeline.drop()
         self._restart(self._plan)

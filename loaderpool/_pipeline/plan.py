@@ -48,6 +48,7 @@ class BetweenIterators:
         self.history = History()
         self.length_was_asked = False
         self.closes = 0
+        self.gives_nothing = False  # while a framework makes an iterator that it will replace
         self.on_iter: Callable[[], None] | None = None
         self.counters = Counters()  # of the newest iterator
         self.counters.ended = self.counters.started

@@ -1,9 +1,11 @@
 """What an epoch does about dead workers, stalls and failing samples."""
 
+import time
 from collections.abc import Callable, Container
 
 from loaderpool._common import (
     EpochStart,
+    Outcome,
     Reply,
     Task,
     WorkerSpec,
@@ -156,3 +158,18 @@ def _blame(task: Task, offset: int | None, error: Exception) -> None:
         task.omit = {**(task.omit or {}), offset: error}
     else:
         task.kills += (offset,)
+
+
+def wait_for_replies(pool: Pool, count: int, timeout: float) -> list[Reply]:
+    """For work outside an epoch, where nothing is tried again."""
+    replies: list[Reply] = []
+    started = time.monotonic()
+    while len(replies) < count:
+        for reply in pool.inbox.collect(pool.inbox.wait(0.1)):
+            if reply.outcome == Outcome.DIED:
+                raise diagnosis.death(pool.inspect(reply.worker), pool.exit_of(reply.worker))
+            replies.append(reply)
+        if timeout and len(replies) < count and time.monotonic() - started > timeout:
+            worker = min({*range(count)} - {reply.worker for reply in replies})
+            raise diagnosis.timeout(pool.inspect(worker), timeout, pool.stack(worker, insist=True))
+    return replies

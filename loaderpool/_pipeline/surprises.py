@@ -30,10 +30,9 @@ def watch_copies(source: Source, kept: BetweenIterators) -> Callable[[Source], N
 
 def check_length(epoch: OpenEpoch, kept: BetweenIterators) -> None:
     """At the end of a stream's epoch."""
-    position, expected = epoch.order.position(), 0
+    batches, expected = epoch.order.position().batches, 0
     with ignoring(TypeError, NotImplementedError):
         expected = epoch.source.batch_count()
-    batches = sum(mark.batches for mark in position.streams) or position.mark.batches
     if batches < expected and not (epoch.upcoming.resumed and epoch.upcoming.resumed.position.finished):
         kept.warn_once(
             f"The epoch was shorter than len(loader) said: {batches} batches, not {expected}. Check the stream's "

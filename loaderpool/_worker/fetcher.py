@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from loaderpool._batch import Collator, Reserve
-from loaderpool._common import EpochStart, Notes, Phase, Seeder, Task, WorkerSpec, errors, generators, wording
-from loaderpool._native.board import Board, Cursor
+from loaderpool._common import EpochStart, Known, Notes, Phase, Seeder, Task, WorkerSpec, errors, generators, wording
+from loaderpool._native.board import Board, Lane
 from loaderpool._native.keys import derive
 
 FETCH, COLLATE = int(Phase.FETCH), int(Phase.COLLATE)  # plain ints, for the hot path
@@ -32,7 +32,7 @@ class Fetcher(ABC):
         self._spec = spec
         self._board = board
         self._reserve = reserve
-        self._cursor = Cursor(board, 0)
+        self._lane = Lane(board, 0)
         self._names: Sequence[Any] | None = None
         self._worker_key = 0
         self._worker_rng: np.random.Generator | None = None
@@ -50,7 +50,7 @@ class Fetcher(ABC):
         warn = partial(Fetcher._warn, weakref.proxy(self))  # a cycle would keep the dataset alive
         self._collator = Collator(spec.options.collate_fn, spec.batched, start.seeds.repeatable, self._reserve, warn)
         self._slowest = [0.0] * Notes.SLOWEST_KEPT
-        self._cursor.slow_from = 0.0
+        self._lane.slow_from = 0.0
 
     @abstractmethod
     def load(self, task: Task, indices: Any) -> Any: ...
@@ -60,7 +60,7 @@ class Fetcher(ABC):
         return None
 
     def take_fetch_ns(self) -> int:
-        seconds, self._cursor.fetching = self._cursor.fetching, 0.0
+        seconds, self._lane.fetching = self._lane.fetching, 0.0
         return int(seconds * 1e9)
 
     @abstractmethod
@@ -90,13 +90,13 @@ class Fetcher(ABC):
 
     def annotate(self, error: BaseException) -> BaseException:
         """Adds where the error happened."""
-        offset = self._cursor.offset if self._cursor.offset >= 0 else None
+        offset = self._lane.offset if self._lane.offset >= 0 else None
         where = "the main process" if self._reserve is None else f"DataLoader worker process {self._spec.id}"
         if not any(str(note).endswith(f" in {where}.") for note in getattr(error, "__notes__", ())):
             doing = wording.activity(self._board.phase, self._names, offset)
             errors.add_note(error, f"Caught {type(error).__name__} {doing} in {where}.")
             errors.explain_limit(error)
-        if type(error).__name__ == "BdbQuit" and self._reserve is not None:
+        if Known.DEBUGGER_QUIT.includes(error) and self._reserve is not None:
             errors.add_note(error, _NO_DEBUGGER)
         return error
 
@@ -110,7 +110,7 @@ class Fetcher(ABC):
 
     def _note_slow(self, shift: int = 0) -> None:
         """Reports only what is among this worker's slowest so far, which is soon almost nothing."""
-        for seconds, offset in sorted(self._cursor.slow, reverse=True)[: len(self._slowest)]:
+        for seconds, offset in sorted(self._lane.slow, reverse=True)[: len(self._slowest)]:
             if heapq.heappushpop(self._slowest, seconds) < seconds:
                 self.note().slow.append((seconds, offset + shift))
-        self._cursor.slow_from = self._slowest[0]
+        self._lane.slow_from = self._slowest[0]

@@ -16,6 +16,7 @@ from loaderpool._common import (
     Parts,
     Task,
     add_note,
+    digest,
     framework,
     from_signal_handler,
     generators,
@@ -24,7 +25,8 @@ from loaderpool._common import (
     tree,
     wording,
 )
-from loaderpool._native.board import Cursor
+from loaderpool._native.board import Lane
+from loaderpool._native.keys import derive
 from loaderpool._native.maker import BatchMaker
 
 from .fetcher import COLLATE, FETCH, Fetcher
@@ -37,6 +39,11 @@ _REPEATED_DRAWS = (
     "The workers repeat the same random draws: each starts with a copy of the generator {}. Draw from loaderpool.rng() "
     "instead, or seed it in worker_init_fn. For Albumentations and MONAI, giving the loader a seed is enough."
 )
+_RANKS_OVERLAP = (
+    'Every rank of torch.distributed loads the same indices, with random numbers of its own. Pass shard="auto" to '
+    "divide the samples. If the ranks should get the same batches, or you divide the data yourself, pass shard=(0, 1)."
+)
+_WATCHED_LOADS = 16
 
 
 class IndexedFetcher(BatchMaker, Fetcher):
@@ -63,6 +70,8 @@ class IndexedFetcher(BatchMaker, Fetcher):
         self._samples, self._may_substitute = self._dataset, self._options.shortcuts and self._getitems is None
         self.seeder, self._reseeds = start.seeds.for_batches(self._spec.roots), start.seeds.repeatable
         self._loads = 0
+        # A Loader has said so already, whether it draws or not.
+        self._minds_ranks = start.seeds.by_indices or (start.seeds.ranks_overlap and self._spec.needs_framework)
         for message in bypass_warnings(self._dataset, self._getitems):
             self._warn(message)
         self._number = self._place = 0
@@ -76,8 +85,8 @@ class IndexedFetcher(BatchMaker, Fetcher):
         if threads is not None:
             threads.close()
 
-    def rng(self, cursor: Cursor | None = None) -> np.random.Generator:
-        offset = (cursor or self._cursor).offset
+    def rng(self, lane: Lane | None = None) -> np.random.Generator:
+        offset = (lane or self._lane).offset
         if offset not in self._generators:
             key = self._seeds.rng_key(self._number, None if offset < 0 else self._place + offset)
             self._generators[offset] = self.worker_rng() if key is None else generators.generator_for(key)
@@ -92,9 +101,21 @@ class IndexedFetcher(BatchMaker, Fetcher):
                 error, f"Indexing a {type(self._spec.dataset).__name__} gives columns. For its rows, use {_ARRAYS}."
             )
         if self._board.phase == FETCH:
-            offset = self._cursor.offset
+            offset = self._lane.offset
             note_file(error, self._spec.dataset, self._names[offset] if offset >= 0 else None)
         return super().annotate(error)
+
+    def _load_among_ranks(self, task: Task, indices: Any, listed: list[Any]) -> Any:
+        if self._seeds.by_indices:
+            salt = digest.extend((0, 0), listed)
+            self._number, self._place = derive(self._number, *salt) >> 2, derive(self._place, *salt) >> 2
+            return self._load_with_care(task, indices, listed)
+        self._restart()
+        seeded, batch = generators.fingerprint(), self._load_with_care(task, indices, listed)
+        if self._generators or self.seeder.seeds_transforms or generators.fingerprint() != seeded:
+            self._warn(_RANKS_OVERLAP)
+        self._minds_ranks = self._loads < _WATCHED_LOADS
+        return batch
 
     def _load_with_care(self, task: Task, indices: Any, listed: list[Any]) -> Any:
         omit = {*(task.omit or ())}
@@ -142,7 +163,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
 
     def _try_substitute(self, listed: list[Any]) -> None:
         def before_sample(offset: int) -> None:
-            self._board.phase, self._cursor.offset = FETCH, offset
+            self._board.phase, self._lane.offset = FETCH, offset
 
         if self._samples is not self._dataset:
             self._samples.start_batch()
@@ -167,7 +188,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
             wanted = [listed[offset] for offset in offsets] if omit else indices
             started = perf_counter()
             samples = self._getitems(wanted) if self._getitems else []
-            self._cursor.fetching += perf_counter() - started
+            self._lane.fetching += perf_counter() - started
             self._board.phase = COLLATE
             return self._collator.collate(samples, [self._names[i] for i in offsets] if omit else self._names)
         kept: list[Any] = []
@@ -184,7 +205,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
         self.samples = len(kept)
         if not kept:
             return None
-        if self._cursor.slow:
+        if self._lane.slow:
             self._note_slow()
         self._board.phase = COLLATE  # also if the last sample was skipped
         return builder.result()
@@ -192,7 +213,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
     def _fetch_in_turn(self, listed: list[Any], offsets: Sequence[int]) -> Any:
         for offset in offsets:
             try:
-                outcome = self._cursor.fetch(self._samples, listed[offset], offset), None
+                outcome = self._lane.fetch(self._samples, listed[offset], offset), None
             except Exception as error:
                 yield None, error
             else:
@@ -207,14 +228,14 @@ class IndexedFetcher(BatchMaker, Fetcher):
             column = CarefulGatherer(lambda values, _: values, self._reuses[number])
             for offset in offsets:
                 try:
-                    column.add(None if offset in errors else self._cursor.fetch(dataset, listed[offset], offset))
+                    column.add(None if offset in errors else self._lane.fetch(dataset, listed[offset], offset))
                 except Exception as error:
                     if not self._may_blame(error):
                         raise
                     errors[offset] = error
                     column.add(None)
             columns.append(column.result())
-        self._cursor.offset = -1
+        self._lane.offset = -1
         return [(join(iter(values)), errors.get(offset)) for offset, values in zip(offsets, zip(*columns))]
 
     def _fetch_together(self, listed: list[Any], offsets: Sequence[int]) -> Any:
@@ -223,18 +244,18 @@ class IndexedFetcher(BatchMaker, Fetcher):
             threads = self._threads = FetchThreads(self._options.threads_per_worker, self._board, in_worker)
         started = perf_counter()
         outcomes = threads.run([partial(self._fetch_on_thread, listed[offset], offset) for offset in offsets])
-        self._cursor.fetching += perf_counter() - started
+        self._lane.fetching += perf_counter() - started
         return outcomes
 
-    def _fetch_on_thread(self, index: Any, offset: int, cursor: Cursor) -> Any:
-        cursor.slow_from = self._cursor.slow_from
-        cursor.begin_batch()
-        generators.scope.source = partial(self.rng, cursor)
+    def _fetch_on_thread(self, index: Any, offset: int, lane: Lane) -> Any:
+        lane.slow_from = self._lane.slow_from
+        lane.begin_batch()
+        generators.scope.source = partial(self.rng, lane)
         try:
-            sample = cursor.fetch(self._samples, index, offset)
+            sample = lane.fetch(self._samples, index, offset)
         finally:
             generators.scope.source = None  # an idle thread must not keep the dataset alive
-        self._cursor.slow.extend(cursor.slow)
+        self._lane.slow.extend(lane.slow)
         return tree.snapshot(sample, subclasses=True)  # the thread's next sample may be made in the same buffer
 
     def _may_blame(self, error: BaseException) -> bool:
@@ -243,11 +264,11 @@ class IndexedFetcher(BatchMaker, Fetcher):
         return self._may_skip and isinstance(error, Exception) and (in_worker or not from_signal_handler(error))
 
     def _skip_or_raise(self, offset: int, error: BaseException) -> None:
-        self._board.phase, self._cursor.offset = FETCH, offset
+        self._board.phase, self._lane.offset = FETCH, offset
         if not self._may_blame(error):
             raise error
         self.note().skipped[offset] = self.annotate(error)
-        self._cursor.offset = -1
+        self._lane.offset = -1
 
     def _find_failing(self, listed: list[Any], omit: Collection[int]) -> set[int]:
         """Makes a batch of each sample alone, and returns the offsets of those that are to blame."""
@@ -259,7 +280,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
             if offset in omit:
                 continue
             try:
-                self._board.phase, self._cursor.offset = FETCH, offset
+                self._board.phase, self._lane.offset = FETCH, offset
                 samples = self._getitems([index]) if self._getitems else [self._dataset[index]]
                 self._board.phase = COLLATE
                 self._options.collate_fn(samples if self._spec.batched else samples[0])
@@ -268,7 +289,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
                 if not self._may_blame(error):
                     raise
                 (bad if self._board.phase == FETCH else refused)[offset] = self.annotate(error)
-        self._board.phase, self._cursor.offset = phase, -1
+        self._board.phase, self._lane.offset = phase, -1
         if collated_any:  # or else collate_fn may refuse any batch of one
             bad |= refused
         self.note().skipped |= bad

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from loaderpool._native.board import Board, Cursor
+from loaderpool._native.board import Board, Lane
 from loaderpool._native.process import add_signal_stack, with_signals_held
 
 
 class _Call:
-    def __init__(self, action: Callable[[Cursor], Any]) -> None:
+    def __init__(self, action: Callable[[Lane], Any]) -> None:
         self.action = action
         self.cancelled = False
         self.value: Any = None
@@ -39,21 +39,21 @@ class FetchThreads:
             thread.start()
 
     def _serve(self, board: Board, slot: int, in_worker: bool) -> None:
-        cursor = Cursor(board, slot)
+        lane = Lane(board, slot)
         if in_worker:
             add_signal_stack()
         while entry := self._calls.get():
             call, done = entry
             try:
                 if not call.cancelled:
-                    call.value = call.action(cursor)
+                    call.value = call.action(lane)
             except BaseException as error:
                 call.error = error
-            cursor.offset = -1
+            lane.offset = -1
             done(call)
             del entry, call, done
 
-    def run(self, actions: list[Callable[[Cursor], Any]]) -> list[tuple[Any, BaseException | None]]:
+    def run(self, actions: list[Callable[[Lane], Any]]) -> list[tuple[Any, BaseException | None]]:
         """Each action's result or exception, in order, once all have ended."""
         calls = [_Call(action) for action in actions]
         finished: SimpleQueue[None] = SimpleQueue()

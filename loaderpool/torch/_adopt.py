@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from loaderpool._common import Options, warn
+from loaderpool._common import Known, Options, warn
 
 from . import _accelerate, _private
 from ._loader import BYPASSED, DataLoader, arguments_of
@@ -80,10 +80,8 @@ def adopt(loader: _Loader, **options: Any) -> _Loader:
             f"adopt takes a torch DataLoader, but got a {type(loader).__name__}. If that wraps one, adopt the one "
             "inside, or call loaderpool.torch.install()."
         )
-    if "base_dataloader" in vars(loader):  # Accelerate's
-        twin = object.__new__(type(loader))
-        vars(twin).update(vars(loader))
-        return _accelerate.adopt_base(twin, vars(loader)["base_dataloader"], options)  # type: ignore[no-any-return]
+    if Known.WRAPPER.includes(loader):
+        return _accelerate.adopt_copy(loader, options)  # type: ignore[no-any-return]
     if isinstance(loader, DataLoader):
         options = _accelerate.options_of(loader) | options
     adopted: _Loader = _blank(type(loader), options)

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, TensorD
 
 from loaderpool._common import Access, Framework, Parts, Shortcut, Stacking, Substitute, TableOf
 
-from . import _collate, _private, _sample_files, _shared_tensors, _shortcuts, _tensors, _wrappers
+from . import _collate, _private, _sample_files, _samplers, _shared_tensors, _shortcuts, _tensors, _wrappers
 from ._selected_rows import RowsByKey, RowsInGraph, is_in_graph
 
 
@@ -32,6 +32,9 @@ class TorchFramework(Framework):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return None
+
+    rank_in = staticmethod(_samplers.rank_in)
+    only_draws = staticmethod(_samplers.only_draws)
 
     def take_rank(self, rank: int, world_size: int) -> None:
         """The group has no backend, so it connects to nobody, and a collective raises."""

@@ -98,7 +98,6 @@ def install() -> None:
         for name, ours in ("_get_iterator", _get_iterator), ("_auto_collation", property(_auto_collation)):
             _originals[name] = vars(_Stock)[name]
             setattr(_Stock, name, ours)
-        DataLoader._lp_installed = True
     cpython.inherited_by_children()["loaderpool"] = _InstallInChild()
 
 
@@ -106,5 +105,4 @@ def uninstall() -> None:
     """Undoes `install()`. Iterators that exist, and persistent workers, go on as they are."""
     while _originals:
         setattr(_Stock, *_originals.popitem())
-    DataLoader._lp_installed = False
     cpython.inherited_by_children().pop("loaderpool", None)

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampl
 from loaderpool._base import LoaderBase
 from loaderpool._common import Options, WeakBag, flag, load_framework, warn
 from loaderpool._native.flow import END
-from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, resolve_shard
+from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
 from loaderpool._pipeline import BetweenIterators, Iterator, Plan, Stage
 from loaderpool._pools import Cluster, check_cluster, makes_processes
 from loaderpool._report import report_at_exit
@@ -112,11 +112,11 @@ def _check_shard(options: Options, indexed: bool, sampler: Any, batch_sampler: A
     if options.seed is None:
         raise ValueError("shard needs a seed, the same on every rank")
     if not indexed:
-        raise ValueError("shard can't be used with a stream or a Feed")
+        raise ValueError("shard can't be used with a stream or a Feed, except (0, 1), which divides nothing")
     if batch_sampler is not None or not (sampler is None or isinstance(sampler, KeyedSampler)):
         raise ValueError(
-            "shard can't be used with a sampler or a batch_sampler. If a framework added one, it would divide the "
-            "samples a second time: leave out shard, or in Lightning set use_distributed_sampler=False."
+            "shard can't be used with a sampler or a batch_sampler, except (0, 1). If a framework added one, it would "
+            "divide the samples a second time: leave out shard, or in Lightning set use_distributed_sampler=False."
         )
     return None, shuffle if sampler is None else sampler.shuffle
 
@@ -162,13 +162,13 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         shortcuts: Allows faster ways to the same batches, for well-known datasets such as `ImageFolder` and tables.
         overlap_epochs: Workers begin the next epoch before it is asked for. Needs `persistent_workers` and `seed`.
         shard: Gives this rank only its part of each epoch: `(rank, world_size)`, or "auto" under torchrun, MPI or
-            srun. It takes the place of a `DistributedSampler`, and needs `seed`.
+            srun. It takes the place of a `DistributedSampler`, and needs `seed`. `(0, 1)` says that you divide the data
+            yourself, and leaves the rank out of all random numbers.
         device: Batches arrive on this device, such as "cuda". With workers they are copied ahead of `next()`.
         cluster: A `loaderpool.ray.RayCluster`, to run the workers on other machines.
     """
 
     __module__ = "loaderpool.torch"
-    _lp_installed = False
     _lp_device: torch.device | None = None
     _lp_more_options = "shard", "device", "cluster"  # ours, beside those of Options
 
@@ -210,7 +210,8 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         if generator is not None and seed is not None:
             raise ValueError("seed option is mutually exclusive with generator: the seed decides every draw")
         if shard is not None:
-            sampler, shuffle = _check_shard(options, indexed, sampler, batch_sampler, shuffle)
+            if divides(shard):
+                sampler, shuffle = _check_shard(options, indexed, sampler, batch_sampler, shuffle)
             self._lp_shard = resolve_shard(shard, load_framework().distributed_rank())
         self._lp_device, self._lp_cluster = check_device(device), check_cluster(cluster, num_workers)
         shard = shard if isinstance(shard, str) else self._lp_shard
@@ -229,10 +230,11 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         theirs = {name: getattr(options, name) for name in Options.names(ours=False)}
         theirs.update(shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler, generator=generator)
         super().__init__(dataset, pin_memory_device=pin_memory_device, **theirs)  # type: ignore[arg-type]
-        if self._lp_shard is not None and options.batch_size is not None:
+        if self._lp_shard and divides(shard) and options.batch_size is not None:
             vars(self)["batch_sampler"] = Batches(self.sampler, options.batch_size, options.drop_last, self._lp_shard)
         self._lp_prepare(indexed, report=True)
-        if not self._lp_left_to_torch() and (options.overlap_epochs or shard is not None):
+        self._lp_join_frameworks()
+        if not self._lp_left_to_torch() and (options.overlap_epochs or divides(shard)):
             self._lp_plan().source.batch_count()  # raises if a rank would get an empty batch, or nothing can overlap
 
     def _lp_prepare(self, indexed: bool, report: bool) -> None:
@@ -309,13 +311,16 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
             super().check_worker_number_rationality()
 
     def __len__(self) -> int:
-        if self._lp_shard is not None:
+        self._lp_join_frameworks()
+        if self._lp_shard not in (None, (0, 1)):
             return self._lp_plan().source.batch_count()
         self._lp_kept.length_was_asked = not self._lp_indexed
         return super().__len__()
 
-    def _lp_state(self, asked: bool) -> dict[str, Any]:
-        return {} if self._lp_left_to_torch() else super()._lp_state(asked)
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._lp_left_to_torch() else super().state_dict()
+
+    state_dict.__doc__ = LoaderBase.state_dict.__doc__
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state and (what := self._lp_left_to_torch()):
@@ -341,15 +346,6 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate reads this just before it swaps in torch's loader, and offers no other hook."""
-        if sys._getframe(1).f_code.co_name != "prepare_data_loader":
-            return False
-        if self._lp_shard is not None:
-            raise ValueError("This loader has `shard`, and Accelerate would divide its samples again. Do only one.")
-        loses = not self._lp_installed or self._lp_in_use()
-        if loses and not vars(self).get("_being_prepared"):
-            warn(
-                "accelerator.prepare() replaces this loader with torch's own, without loaderpool's workers and "
-                "options. Use loaderpool.torch.prepare(accelerator, loader) instead."
-            )
+        """Accelerate reads this just before it would swap in torch's loader."""
+        self._lp_join_frameworks()
         return False

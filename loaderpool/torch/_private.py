@@ -1,8 +1,10 @@
 """Every private name of torch's that we use. Each is looked up when it is needed, and a test checks that all exist."""
 
+import functools
+import inspect
 import pkgutil
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ import torch
 NAMES = {
     "BaseDataLoaderIter": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "profiler_enabled": "torch._C._autograd:_profiler_enabled",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "worker": "torch.utils.data._utils.worker",
     "collate": "torch.utils.data._utils.collate:collate",
     "collate_tensor": "torch.utils.data._utils.collate:collate_tensor_fn",
@@ -40,11 +43,13 @@ class Missing(AttributeError):
 
 def is_starting_iterator(frame: FrameType) -> bool:
     """Whether it is the constructor of one of torch's own iterators."""
-    return (
-        frame.f_code.co_name == "__init__"
-        and frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
-        and "loader" in frame.f_code.co_varnames
-    )
+    return frame.f_code is _iterator_constructor()
+
+
+@functools.cache
+def _iterator_constructor() -> CodeType | None:
+    kind = getattr(sys.modules[__name__], "BaseDataLoaderIter", None)
+    return None if kind is None else inspect.unwrap(kind.__init__).__code__
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

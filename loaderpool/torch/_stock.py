@@ -1,15 +1,28 @@
 """Stock mode: torch's draws, in torch's order, and what it takes to resume them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from loaderpool._common import Access, Seeds, generators, load_framework, plain, stateful, warn
+from loaderpool._common import Access, Draws, Known, Seeds, Snapshot, Start, generators, load_framework, warn
 from loaderpool._native.keys import derive
-from loaderpool._order import FIRST, ITER, NOW, Checkpoint, EpochOrder, Randomness, RngLog, Source, Upcoming
+from loaderpool._order import (
+    FIRST,
+    ITER,
+    Checkpoint,
+    EpochOrder,
+    LogMaker,
+    Position,
+    Randomness,
+    RngLog,
+    Source,
+    Upcoming,
+)
 
+from ._samplers import draws_from_global
 from ._unpatched import is_unpatched
 
 _T = TypeVar("_T")
@@ -47,30 +60,30 @@ class ResumedTorchRng(PrivateRng):
     """
 
     _seed: int | None = None
-    _encoded: tuple[Any, str] = (None, "")
+    _saved = Snapshot((None,))  # kept, since its text is slow to make
 
-    def load(self, text: str | None) -> None:
-        self.states, self._seed = {} if text is None else {"torch": plain.loads(text)}, torch.initial_seed()
+    def load(self, saved: Snapshot | None) -> None:
+        self.states, self._seed = {} if saved is None else {"torch": saved.value()}, torch.initial_seed()
         self.review()
 
     def review(self) -> None:
         if self.states and (torch.initial_seed() != self._seed or _torch_generator().get() == self.states["torch"]):
             self.states = {}
 
-    def save(self) -> str:
+    def save(self) -> Snapshot:
         self.review()
         state = self.states.get("torch") or _torch_generator().get()
-        if state != self._encoded[0]:
-            self._encoded = state, plain.dumps(state)
-        return self._encoded[1]
+        if state != self._saved.value():
+            self._saved = Snapshot((state,))
+        return self._saved
 
 
 class _StockLog(RngLog):
     """Also records the global generators that a sampler draws from as it starts, and replays them in private."""
 
-    def __init__(self, source: Source, replay: dict[str, str], resumed: PrivateRng) -> None:
-        super().__init__(source.samplers, replay)
-        replays_globals = any("." not in key and not key.startswith(NOW) for key in replay)
+    def __init__(self, source: Source, resumed: PrivateRng, start: Start) -> None:
+        super().__init__(source.samplers, start)
+        replays_globals = any("." not in key for key in start.draws)  # the samplers' own are named like "0.generator"
         self._private = PrivateRng() if replays_globals else resumed
 
     @property
@@ -86,8 +99,8 @@ class _StockLog(RngLog):
     def _global_step(self, step: str, action: Callable[[], _T]) -> _T:
         real = self._drawn_from()
         for name in real:
-            if text := self._replay.get(f"{step}/{name}"):
-                self._private.states[name] = plain.loads(text)
+            if saved := self._replay.get(f"{step}/{name}"):
+                self._private.states[name] = saved.value()
         return self._private.run(lambda: self._step(step, action, real))
 
     def _drawn_from(self) -> dict[str, Access]:
@@ -105,20 +118,19 @@ class StockRandomness(Randomness):
     def __init__(self, generator: torch.Generator | None, resumed: ResumedTorchRng) -> None:
         self._generator = generator
         self._resumed = resumed
-        self._log: RngLog | None = None
 
     def starts_at_once(self, source: Source) -> bool:
         return not source.read_once
 
-    def log(self, source: Source, epoch: int, draws: dict[str, str]) -> RngLog:
-        return _StockLog(source, draws, PrivateRng())
+    def log(self, source: Source, start: Start) -> RngLog:
+        return _StockLog(source, PrivateRng(), start)
 
     def open(
-        self, source: Source, upcoming: Upcoming, running: Seeds | None, open_order: Callable[[RngLog], EpochOrder]
+        self, source: Source, upcoming: Upcoming, running: Seeds | None, open_order: Callable[[LogMaker], EpochOrder]
     ) -> tuple[Seeds, EpochOrder]:
         self._resumed.review()
-        self._log = log = _StockLog(source, upcoming.resumed.position.draws if upcoming.resumed else {}, self._resumed)
-        _warn_if_redrawn(source, upcoming.resumed)
+        log = partial(_StockLog, source, self._resumed)
+        _warn_if_unchecked(source, upcoming.resumed)
         if seeds := running or _inherit_seeds(source, upcoming):
             return seeds, open_order(log)
         # torch calls iter(sampler), then draws the workers' seed, and with workers calls iter(sampler) again.
@@ -131,15 +143,13 @@ class StockRandomness(Randomness):
             base = derive(base, source.rank) >> 2
         return Seeds(base), order or open_order(log)
 
-    def save(self, source: Source, draws: dict[str, str]) -> dict[str, str]:
-        # torch's random samplers have a `generator`, and use the global one if it is None.
-        uses_global = any(getattr(sampler, "generator", 0) is None for sampler in source.samplers)
-        if uses_global or any(key.endswith("/torch") for key in (self._log.saved() if self._log else draws)):
-            return {**draws, f"{NOW}/torch": self._resumed.save()}
-        return draws
+    def save(self, source: Source, position: Position) -> Draws:
+        start = position.mark.anchor.start
+        drew = start is not None and any(key.endswith("/torch") for key in start.draws)
+        return {"torch": self._resumed.save()} if drew or any(map(draws_from_global, source.samplers)) else {}
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self._resumed.load(checkpoint.position.draws.get(f"{NOW}/torch"))
+        self._resumed.load(checkpoint.position.generators.get("torch"))
 
 
 def _inherit_seeds(source: Source, upcoming: Upcoming) -> Seeds | None:
@@ -152,11 +162,11 @@ def _inherit_seeds(source: Source, upcoming: Upcoming) -> Seeds | None:
     return Seeds(derive(saved.base_seed, saved.epoch, saved.position.mark.batches, source.rank) >> 2)
 
 
-def _warn_if_redrawn(source: Source, resumed: Checkpoint | None) -> None:
-    """Only a new worker's generators can be seeded as they were when the stream began."""
-    if resumed is None or not resumed.position.under_way or stateful.is_from_hugging_face(source.dataset):
+def _warn_if_unchecked(source: Source, resumed: Checkpoint | None) -> None:
+    """A state from before format 3 has no checks, and only a new worker's generators can be seeded as they were."""
+    if resumed is None or not resumed.position.under_way or Known.STREAM.includes(source.dataset):
         return
-    read_forward = any(mark.batches and not mark.ended and mark.snapshot is None for mark in resumed.position.streams)
+    read_forward = any(m.batches and not (m.ended or m.anchor.snapshot or m.checks) for m in resumed.position.streams)
     if read_forward and (not source.options.num_workers or (source.options.persistent_workers and resumed.epoch)):
         warn(
             "This stream resumes by being read again, but the global generators aren't as they were. If it shuffles "

@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 import torch
 import torch.utils.data as stock
-from support import METHODS, Made, alive, flat
+from support import METHODS, Made, alive, fields_of, flat
 
 from loaderpool._common import Options
 from loaderpool.torch import DataLoader
@@ -172,7 +172,7 @@ def test_in_stock_mode_a_state_of_other_sizes_starts_its_epoch_anew(size, batch_
     next(iter(loader))
     with pytest.warns(UserWarning, match="epoch 1 starts anew"):
         other.load_state_dict(loader.state_dict())
-    assert sorted(flat(other)) == list(range(size)) and other.state_dict()["epoch"] == 1
+    assert sorted(flat(other)) == list(range(size)) and fields_of(other)["epoch"] == 1
 
 
 def test_keyed_epochs_after_a_break_depend_neither_on_workers_nor_on_the_clock():

@@ -3,7 +3,6 @@
 import os
 import random
 import socket
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from support import assert_same, once_polling
 from loaderpool._batch import codec
 from loaderpool._native.channel import Channel, FrameError, wait
 from loaderpool._native.descriptor import Descriptor, memory_file, socket_pair
-from loaderpool._native.keys import distinct
 from loaderpool._native.memory import BUSY, FREE, Lease, Slab, Tally
 from loaderpool._native.spans import Reader
 
@@ -160,19 +158,3 @@ def test_a_descriptor_never_closes_a_file_that_took_its_number():
     assert number >= 200 and not ours.intact()
     ours.close()
     os.close(number)
-
-
-def test_a_distinct_int_is_an_ordinary_one():
-    for value in *range(-10, 1100), 32766, 32767, -32767, 2**80:
-        twin = distinct(value)
-        assert type(twin) is int and (twin, str(twin), hash(twin), twin + 1) == (
-            value,
-            str(value),
-            hash(value),
-            value + 1,
-        )
-        assert twin is not int(str(value))
-    before = sys.getallocatedblocks()
-    for _ in range(10_000):
-        distinct(0)
-    assert sys.getallocatedblocks() - before < 1000

@@ -62,7 +62,7 @@ def test_a_state_taken_while_the_short_last_batch_is_drawn_never_leaves_it_out()
         return Loader(Made(100), batch_size=2, sampler=kinds.ByEpoch(), seed=0, collate_fn=list)
 
     def trace(frame, *_):
-        if frame.f_code.co_filename.endswith("sampler_order.py"):
+        if frame.f_code.co_filename.endswith(("sampler_order.py", "sampler_cursor.py")):
             states.append(loader.state_dict())
             return trace
 

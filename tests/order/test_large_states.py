@@ -13,7 +13,7 @@ from test_resume_edges import resumed
 
 import loaderpool
 from loaderpool import Feed, Loader
-from loaderpool._common import stateful
+from loaderpool._common import cursor
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.fork]
 DRAWS = {"random": random.random, "numpy": np.random.random, "rng": lambda: loaderpool.rng().random()}
@@ -21,7 +21,7 @@ DRAWS = {"random": random.random, "numpy": np.random.random, "rng": lambda: load
 
 @pytest.fixture(autouse=True)
 def _no_time_to_spare(monkeypatch):
-    monkeypatch.setattr(stateful, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(cursor, "_SHARE_OF_TIME", 0)
 
 
 class Buffer:

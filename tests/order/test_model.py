@@ -10,7 +10,7 @@ import sys
 
 import kinds
 import pytest
-from support import Made, descendants
+from support import Made, descendants, fields_of
 
 import loaderpool
 from loaderpool import Feed, Loader
@@ -91,7 +91,7 @@ class Program:
         """Iterates after a load. Ctrl-C may come while the epoch opens, and then the program tries again."""
 
         def stop(frame, event, _):
-            opening = frame.f_code.co_name in ("begin", "load_state_dict", "_read_forward")
+            opening = frame.f_code.co_name in ("begin", "load_state_dict", "_repeat")
             if opening and os.getpid() == PID and self.chance(0.5):
                 raise KeyboardInterrupt
 
@@ -126,7 +126,7 @@ class Program:
             seen.append(batch)
         del iterator
         # Naming the finished epoch of a loaded state gives no batches, by design.
-        if count is None and self.chance(0.5) and next_name != self.loader.state_dict()["epoch"]:
+        if count is None and self.chance(0.5) and next_name != fields_of(self.loader)["epoch"]:
             self.resume()
         return seen
 

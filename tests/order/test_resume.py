@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import At, Made, Seasons, Stream, assert_same, eventually, fail, flat, noisy
+import stored
+from support import At, Made, Seasons, Stream, assert_same, eventually, fail, fields_of, flat, noisy
 
 import loaderpool
 from loaderpool import Loader
@@ -127,7 +128,7 @@ def test_a_stream_that_has_shrunk_is_an_error():
     loader, resumed = Loader(Stream(10), num_workers=1), Loader(Stream(2), num_workers=1)
     list(itertools.islice(loader, 5))
     resumed.load_state_dict(loader.state_dict())
-    with pytest.raises(ValueError, match="ended after 2 batches"):
+    with pytest.raises(ValueError, match="ended before the position"):
         list(resumed)
 
 
@@ -143,7 +144,7 @@ def test_out_of_order_resumes_lose_and_repeat_nothing(sampler, tmp_path, short_g
             loader.load_state_dict(state)
             seen += flat(itertools.islice(loader, steps))
             state = through_json(loader.state_dict())
-            assert gate.exists() or (state["ahead"] and 0 not in seen)
+            assert gate.exists() or (fields_of(loader)["position"]["ahead"] and 0 not in seen)
     assert sorted(seen) == list(range(40))
 
 
@@ -158,6 +159,14 @@ def test_a_failed_batch_counts_only_if_the_loop_goes_on():
     next(iterator)
     resumed.load_state_dict(loader.state_dict())
     assert flat(resumed) == [3, 4]
+
+
+def stored_in(name):
+    return json.loads((Path(__file__).parents[1] / "fixtures" / name).read_text())
+
+
+def in_format_2(**changes):
+    return stored_in("states_v2.json")["shuffled"]["state"] | changes
 
 
 def mid_epoch(**options):
@@ -190,10 +199,14 @@ def test_a_state_and_set_epoch_in_any_order(workers):
 
 def test_a_state_survives_what_checkpoint_formats_do_to_it():
     state, rest, _ = mid_epoch()
-    mangled = {key: np.array(value) if isinstance(value, int) else value for key, value in state.items()}
+    mangled = {key: np.array(value) for key, value in state.items()}
     loader = Loader(Made(20), 4, True, seed=1)
-    loader.load_state_dict({**mangled, "ahead": (), "epoch": 2.0, "_iterator_finished": False})
+    loader.load_state_dict({**mangled, "version": 3.0, "_iterator_finished": False})
     assert flat(loader) == rest
+    old = stored_in("states_v2.json")["shuffled"]
+    mangled = {key: np.array(value) if isinstance(value, int) else value for key, value in old["state"].items()}
+    loader.load_state_dict({**mangled, "ahead": (), "batches": 2.0})
+    assert flat(loader) == old["rest"]
 
 
 @pytest.mark.parametrize(
@@ -203,11 +216,14 @@ def test_a_state_survives_what_checkpoint_formats_do_to_it():
         (lambda state: mid_epoch(seed=2)[0], "seed=2"),
         (lambda state: mid_epoch(shuffle=False)[0], "shuffle='sequential'"),
         (lambda state: mid_epoch(dataset=Stream(20), shuffle=False, collate_fn=np.concatenate)[0], "kind='stream'"),
-        (lambda state: {**state, "version": 3}, "version 3"),
-        (lambda state: {**state, "batches": 1}, "damaged"),
-        (lambda state: {**state, "ahead": [[[[1]]]]}, "damaged"),
-        (lambda state: {**state, "draws": None}, "damaged"),
-        (lambda state: {key: state[key] for key in state if key != "place"}, "lacks place"),
+        (lambda state: {**state, "version": 4}, "version 4"),
+        (lambda state: {**state, "state": state["state"].replace('"epoch":2', '"epoch":1')}, "damaged"),
+        (lambda state: {**state, "state": None}, "damaged"),
+        (lambda state: {"version": 3, "ranks": 1}, "lacks state"),
+        (lambda state: in_format_2(batches=1), "damaged"),
+        (lambda state: in_format_2(ahead=[[[[1]]]]), "damaged"),
+        (lambda state: in_format_2(draws=None), "damaged"),
+        (lambda state: {key: value for key, value in in_format_2().items() if key != "place"}, "lacks place"),
         (lambda state: {"_num_yielded": 3}, "no version"),
         (json.dumps, "not a str"),
     ],
@@ -241,10 +257,19 @@ STORED = {
 @pytest.mark.parametrize("name", STORED)
 @pytest.mark.parametrize("version", [1, 2])
 def test_stored_states_still_load(name, version):
-    stored = json.loads((Path(__file__).parents[1] / "fixtures" / f"states_v{version}.json").read_text())[name]
+    saved = stored_in(f"states_v{version}.json")[name]
     loader = STORED[name]()
-    loader.load_state_dict(stored["state"])
-    assert flat(loader) == stored["rest"]
+    loader.load_state_dict(saved["state"])
+    assert flat(loader) == saved["rest"]
+
+
+@pytest.mark.filterwarnings("ignore:.*never asks which worker")
+@pytest.mark.parametrize("name", stored.NAMES)
+@pytest.mark.parametrize("version", [2])
+def test_stored_states_of_every_kind_give_what_they_gave(name, version):
+    for moment, saved in zip(stored.MOMENTS, stored_in(f"kinds_v{version}.json")[name], strict=True):
+        assert stored.after_loading(name, saved["state"], None) == saved["rest"], moment
+        assert stored.after_loading(name, saved["state"], 2) == saved["from epoch 2"], moment
 
 
 class Wrapper:
@@ -273,7 +298,7 @@ def test_wrapped_and_self_counting_samplers_resume(workers):
     check_every_step(lambda: Loader(Made(0, noisy), 2, sampler=SelfCounting(), seed=1, num_workers=workers))
 
 
-def test_a_sampler_that_does_not_repeat_itself_gets_a_warning():
+def test_a_sampler_that_does_not_repeat_itself_starts_the_epoch_anew():
     class InPlace(list):
         def __iter__(self):
             random.shuffle(self)
@@ -282,8 +307,8 @@ def test_a_sampler_that_does_not_repeat_itself_gets_a_warning():
     loader, resumed = (Loader(Made(20), 4, sampler=InPlace(range(20)), seed=0) for _ in range(2))
     list(loader), next(iter(loader))
     resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="didn't give the indices"):
-        assert len(list(resumed)) == 4
+    with pytest.warns(UserWarning, match="didn't give the indices.*starts anew"):
+        assert sorted(flat(resumed)) == list(range(20))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])

@@ -68,23 +68,23 @@ def test_batches_are_as_without_it_whatever_happens_between_epochs(seed):
         dataset = rng.choice([Made(11, noisy), Seasons(11)])
         options = {"overlap_epochs": overlap, "max_restarts": 99, "pin_memory": rng.random() < 0.3, **OPTIONS}
         with Loader(dataset, 2, **options) as loader:
-            state = loader.state_dict()
+            state, size = loader.state_dict(), dataset.size
             for _ in range(8):
                 change = rng.randrange(8)
                 if change == 0:
                     loader.set_epoch(rng.randrange(4))
-                elif change == 1 and state["size"] == dataset.size:
+                elif change == 1 and size == dataset.size:
                     loader.load_state_dict(state)
                 elif change == 2:
                     dataset.size -= 1
                 elif change == 3:
-                    loader.seed, state = rng.randrange(9), {"size": None}
+                    loader.seed, size = rng.randrange(9), None
                 elif change == 4:
                     loader.prefetch_factor = rng.randint(1, 3)
                 for batch in itertools.islice(loader, rng.choice([None, None, 1, 5])):
                     seen.append(batch.copy())
                     if rng.random() < 0.1:
-                        state = loader.state_dict()
+                        state, size = loader.state_dict(), dataset.size
                         os.kill(min(descendants() - helpers), signal.SIGKILL)
         return seen
 

@@ -10,9 +10,10 @@ import signal
 from pathlib import Path
 
 import pytest
+import stored_stock
 import torch
 import torch.utils.data as stock
-from support import Made, assert_same, descendants, flat, noisy
+from support import Made, assert_same, descendants, fields_of, flat, noisy
 from torchdata.stateful_dataloader import sampler as stateful
 
 from loaderpool import Loader
@@ -163,6 +164,13 @@ def test_a_version_1_stock_state_still_loads():
     assert [flat(loader), flat(loader)] == stored["rest"]
 
 
+@pytest.mark.parametrize("name", stored_stock.OPTIONS)
+@pytest.mark.parametrize("version", [2])
+def test_stored_stock_states_give_what_they_gave(name, version):
+    for saved in json.loads((Path(__file__).parents[1] / f"fixtures/stock_states_v{version}.json").read_text())[name]:
+        assert stored_stock.after_loading(name, saved["state"]) == saved["rest"]
+
+
 def distributed(**options):
     return DataLoader(Made(8), 2, sampler=stock.DistributedSampler(range(8), 1, 0), **options)
 
@@ -208,7 +216,7 @@ def test_a_persistent_loaders_state_follows_its_batch_size():
     with DataLoader(Made(8), 2, num_workers=1, persistent_workers=True) as loader:
         list(loader)
         loader.batch_sampler.batch_size = 4
-        assert len(next(iter(loader))) == loader.state_dict()["batch_size"] == 4
+        assert len(next(iter(loader))) == fields_of(loader)["identity"]["batch_size"] == 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])

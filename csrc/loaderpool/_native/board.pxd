@@ -18,7 +18,7 @@ cdef class Board:
     cpdef check_owner(self)
     cdef int check_wanted(self) except -1
 
-cdef class Cursor:
+cdef class Lane:
     cdef Board board
     cdef lp_slot *slot
     cdef public double slow_from, fetching

@@ -115,7 +115,7 @@ cdef class Board:
 
 
 @cython.final
-cdef class Cursor:
+cdef class Lane:
     def __cinit__(self, Board board not None, int slot):
         if not 0 <= slot <= LP_MAX_THREADS:
             raise IndexError(slot)
@@ -172,7 +172,7 @@ cdef class Cursor:
         self.taken = 0
         for offset in range(count):
             started = self.enter(offset)
-            # The cursor stands for "no more", since no stream can hold it.
+            # The lane stands for "no more", since no stream can hold it.
             sample = next(iterator, self)
             if sample is self:
                 self.slot.offset = -1

@@ -63,6 +63,22 @@ cdef class Flow:
                 if first:
                     self._counters.first_wait = self._counters.waited
 
+    def preview(self):
+        cdef list tasks = []
+        try:
+            self.mid_step = True
+            self._fill()
+            self.absorb(NOTHING)
+            while self._scheduler.undelivered:
+                tasks.append(self._scheduler.pop() or self.wait())
+            self.mid_step = False
+            return tasks
+        except BaseException as error:
+            self._on_error(error)
+            raise
+        finally:
+            self._scheduler.put_back(tasks)
+
     cdef open_due(self):
         cdef Task task = self._due
         cdef Reply reply = task.reply

@@ -1,9 +1,6 @@
-"""Keys, the keyed shuffle, and numbers for epochs."""
+"""Keys, and the keyed shuffle."""
 
-from cpython.long cimport PyLong_FromLong
-from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
-from libc.string cimport memcpy
 
 from loaderpool._native.indices cimport Indices, new_indices
 
@@ -13,9 +10,6 @@ cdef extern from "keys.h":
     uint64_t lp_derive(uint64_t key, uint64_t word)
     void lp_permutation_init(lp_permutation *permutation, uint64_t key, uint64_t size)
     uint64_t lp_permute(const lp_permutation *permutation, uint64_t place)
-
-cdef enum:
-    ONE_DIGIT = 32767  # in any build of CPython, and far above the ints that it shares
 
 
 def derive(uint64_t key, *words):
@@ -43,18 +37,3 @@ cdef class Permutation:
         for place in range(start, stop):
             indices.items[place - start] = lp_permute(&self.state, place)
         return indices
-
-
-class _Unshared(int):
-    __slots__ = ()
-
-
-def distinct(value):
-    if not (-ONE_DIGIT < value < ONE_DIGIT and value is PyLong_FromLong(value)):
-        return value
-    # CPython shares one object for each small int, and offers no way to a second. So a fresh int gets the digit and
-    # sign of a subclass's instance. The shared object's own would include a mark that it is never freed.
-    fresh, model = PyLong_FromLong(ONE_DIGIT), _Unshared(value)
-    cdef size_t head = sizeof(PyObject), size = int.__basicsize__ + int.__itemsize__
-    memcpy(<char *><void *>fresh + head, <char *><void *>model + head, size - head)
-    return fresh

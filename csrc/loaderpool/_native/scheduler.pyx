@@ -73,6 +73,13 @@ cdef class Scheduler:
         self.undelivered -= 1
         return task
 
+    def put_back(self, list tasks):
+        cdef Task task
+        for task in reversed(tasks):
+            self.line.appendleft(task)
+            self.gathered += task.reply.cost
+            self.undelivered += 1
+
     def following(self):
         return (<Task>self.line[0]).reply if self.line else None
 

@@ -1,0 +1,34 @@
+"""The classes of optional libraries that loaderpool treats in a way of their own. A test checks that all exist."""
+
+import sys
+from enum import Enum
+from typing import Any
+
+
+class Known(Enum):
+    """None of these libraries is ever imported here: a program that has an instance has done that."""
+
+    STREAM = "datasets.iterable_dataset:IterableDataset"
+    STREAM_PART = "datasets.iterable_dataset:_BaseExamplesIterable"
+    SHUFFLE_BUFFER = "datasets.iterable_dataset:BufferShuffledExamplesIterable"
+    ACCELERATOR = "accelerate.accelerator:Accelerator"
+    BATCH_SHARD = "accelerate.data_loader:BatchSamplerShard"
+    STREAM_SHARD = "accelerate.data_loader:IterableDatasetShard"
+    WRAPPER = "accelerate.data_loader:DataLoaderAdapter"
+    SHARDING_WRAPPER = "accelerate.data_loader:DataLoaderShard"
+    DISPATCHER = "accelerate.data_loader:DataLoaderDispatcher"
+    FIT_LOOP = "lightning.pytorch.loops.fit_loop:_FitLoop"
+    STANDALONE_FIT_LOOP = "pytorch_lightning.loops.fit_loop:_FitLoop"
+    FABRIC_LOADER = "lightning.fabric.wrappers:_FabricDataLoader"
+    STANDALONE_FABRIC_LOADER = "lightning_fabric.wrappers:_FabricDataLoader"
+    DEBUGGER_QUIT = "bdb:BdbQuit"
+
+    def __init__(self, path: str) -> None:
+        self.module, self.class_name = path.split(":")
+
+    def find(self) -> Any:
+        """The class, or None."""
+        return getattr(sys.modules.get(self.module), self.class_name, None)
+
+    def includes(self, value: Any) -> bool:
+        return (kind := self.find()) is not None and issubclass(type(value), kind)
