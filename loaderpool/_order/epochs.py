@@ -26,6 +26,8 @@ class EpochCounter:
     def __init__(self) -> None:
         self.next = Upcoming(0)
         self.unused = 0  # the epoch after the last that gave a batch
+        self.last_whole: int | None = None  # the samplers' epoch in the last pass that ran to its end
+        self.sampler_counts = True  # see Checkpoint
         self._seen = SamplerEpoch(0)
         self._told: int | None = None
         self._owed: int | None = None  # to the samplers, by a loaded state
@@ -73,15 +75,22 @@ class EpochCounter:
         ):  # format 2 may have another number of the sampler's
             epoch = None
         # A loop may start again at the finished epoch. Its set_epoch is only seen if we haven't set that number.
-        waits = position.finished and loaded.next_epoch is None and epoch == loaded.epoch and not samplers.hides_epoch
+        names_it = loaded.sampler_counts and epoch == loaded.sampler_epoch and not samplers.hides_epoch
+        waits, self.sampler_counts = names_it and position.finished and loaded.next_epoch is None, loaded.sampler_counts
         self._owed = epoch if waits else None
         samplers.restore(None if waits else epoch)
         if (told := restored(loaded.dataset_epoch, self.dataset_epoch(dataset))) is not None:
             tell_epoch(dataset, told)
         self._told = told if told is not None or not samplers.hides_epoch else epoch
+        self.last_whole = loaded.sampler_epoch if position.finished else None
         self.unused = loaded.epoch + (position.finished or position.under_way)
         self.next = Upcoming(loaded.following, False, loaded, loaded if loaded.goes_on else None, told is not None)
         self.accept(samplers)
+
+    def note_pass(self, upcoming: Upcoming, sampler_epoch: int | None) -> None:
+        """It has given its first batch."""
+        self.unused = upcoming.epoch + 1
+        self.sampler_counts &= upcoming.resumed is not None or sampler_epoch is None or sampler_epoch != self.last_whole
 
     def accept(self, samplers: SamplerChain) -> None:
         """Remembers the samplers' epoch, so that the loader's own change isn't mistaken for a set_epoch."""

@@ -67,7 +67,7 @@ class OpenEpoch:
     def _identity(self) -> Identity:
         return identify(self.source, self.randomness, self.size)
 
-    def checkpoint(self, fresh: bool) -> Checkpoint:
+    def checkpoint(self, fresh: bool, sampler_counts: bool) -> Checkpoint:
         if self.upcoming.resumed and self.upcoming.resumed.position.finished:
             return self.upcoming.resumed
         position, identity = self.order.position(fresh), self._identity
@@ -75,7 +75,8 @@ class OpenEpoch:
             identity = identify(self.source, self.randomness, self.size)
         position = _with_global_generators(position, self.source, self.randomness)
         base_seed = None if self.seeds.repeatable else self.seeds.base
-        return Checkpoint(identity, self.upcoming.epoch, self.sampler_epoch, self.dataset_epoch, base_seed, position)
+        epochs = self.upcoming.epoch, self.sampler_epoch, self.dataset_epoch
+        return Checkpoint(identity, *epochs, base_seed, position, None, sampler_counts)
 
 
 def _with_global_generators(position: Position, source: Source, randomness: Randomness) -> Position:
@@ -97,6 +98,8 @@ class Tracker:
         return Tracker, (copy.copy(self.counter),)
 
     def upcoming(self, samplers: SamplerChain) -> Upcoming:
+        if self._current and self._current.order.finished and self.counter.next.loaded is None:
+            self.counter.last_whole = self._current.sampler_epoch
         if self._current and self._current.order.moved_sampler_epoch:
             self.counter.accept(samplers)
         return self.counter.upcoming(samplers)
@@ -165,13 +168,13 @@ class Tracker:
     def after_first(self, epoch: OpenEpoch, answered: bool) -> None:
         """An epoch that failed before it delivered anything is next again."""
         if answered:
-            self.counter.unused = epoch.upcoming.epoch + 1
+            self.counter.note_pass(epoch.upcoming, epoch.sampler_epoch)
         elif self.counter.next is epoch.left_next:
             self.counter.next = epoch.upcoming
 
     def checkpoint(self, samplers: SamplerChain, dataset: Any, describe: Describe, fresh: bool) -> Checkpoint:
         upcoming, current = self.upcoming(samplers), self._current
-        checkpoint = upcoming.loaded or (current.checkpoint(fresh) if current else None)
+        checkpoint = upcoming.loaded or (current.checkpoint(fresh, self.counter.sampler_counts) if current else None)
         # A newly named epoch waits while one is under way, and otherwise is what comes next.
         if (
             checkpoint

@@ -59,11 +59,11 @@ class StreamCursor(Cursor):
         if mark.batches:
             self._draws.take_start(mark.checks[0].before if mark.checks else {})
             self._before_first = next((check.before for check in mark.checks if check.number == 1), {})
-            if self.seek(mark, goes_on=True):
+            if same := self.seek(mark, goes_on=True):
                 self.batches, self.anew = mark.batches, None
             else:
                 self._fall_back(mark)
-            self._draws.end_replay()
+            self._draws.end_replay(same)
         else:
             if mark.anchor != Anchor() and stateful.carries_state(self._iterable):
                 self.seek(mark, goes_on=False)
@@ -85,7 +85,6 @@ class StreamCursor(Cursor):
             return
         self.anew = self.anew or Anew.OTHER_ITEMS
         if self._held:  # these may never come again
-            self._draws.restart()
             self._items, self.batches = chain(self._held, self.items()), 0
         else:
             self._open_from_start(mark.anchor)

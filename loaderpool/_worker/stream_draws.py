@@ -67,10 +67,10 @@ class StreamDraws:
     def restart(self) -> None:
         self._set(self._found)
 
-    def end_replay(self) -> None:
+    def end_replay(self, succeeded: bool) -> None:
         """A generator that the loop was drawing from too stays as the loop has it."""
-        if self.shared:
-            self._set({name: self._found[name] for name in self._disturbed & self._found.keys()})
+        names = self._disturbed if succeeded else self._saved_start.keys() - {"rng"}
+        self._set({name: state for name, state in self._found.items() if name in names and self.shared})
 
     @contextmanager
     def standing_in(self, draws: Draws) -> Iterator[None]:

@@ -16,8 +16,8 @@ def intercept(owner: Any, name: str, ours: Callable[..., Any]) -> None:
         return ours(theirs, *arguments, **keywords)
 
     setattr(owner, name, both)
-    if isinstance(owner, ModuleType):  # others have imported it by name
+    if isinstance(owner, ModuleType):  # other modules may have imported it
         for module in list(sys.modules.values()):
             names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-            if names.get(name) is theirs:
-                names[name] = both
+            if id(theirs) in map(id, list(names.values())):
+                names.update({alias: both for alias, value in list(names.items()) if value is theirs})

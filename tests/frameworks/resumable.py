@@ -79,7 +79,7 @@ def weighted(**options):
 
 
 LOADERS = {
-    "shuffle": lambda: DataLoader(table(), 2, True, seed=0),
+    "shuffle": lambda: DataLoader(table(), 2, shuffle=True, seed=0),
     "no set_epoch": lambda: DataLoader(table(), 2, sampler=weighted(), seed=0),
     "stream": lambda: DataLoader(Shuffled(), 2, seed=0),
     "stream with workers": lambda: DataLoader(Shuffled(7), 2, num_workers=2, persistent_workers=True, seed=0),

@@ -6,14 +6,14 @@ def test_accelerate_keeps_the_engine_its_options_and_the_draws(ranks, run_ranks)
     run_ranks(
         """
         import warnings, pytest, torch
-        from accelerate import Accelerator
+        from accelerate import Accelerator, skip_first_batches as imported_early
         from launching import snippets
         from loaderpool import get_worker_info
         from loaderpool.torch import DataLoader, prepare, skip_first_batches
         from support import At, Made, fail
         from witness import gather, indices, witness
 
-        warnings.filterwarnings("error", "accelerator.prepare")
+        warnings.filterwarnings("error", ".*(loaderpool|shard)")
         accelerator, dataset = Accelerator(cpu=True), Made(48, witness)
 
         def lists(loader):
@@ -51,45 +51,97 @@ def test_accelerate_keeps_the_engine_its_options_and_the_draws(ranks, run_ranks)
         stream.set_epoch(0)
         assert everyones(batches) == list(range(48)) and lists(skip_first_batches(stream, 2)) == batches[2:]
 
-        with pytest.warns(UserWarning, match="loaderpool.torch.prepare") as caught:
-            accelerator.prepare(DataLoader(dataset))
-        assert len(caught) == 1
+        loader = names["loader"]
+        assert lists(imported_early(loader, 1)) == lists(loader)[1:]
+
+        # Passes that are cut short differ, unless the program names the same epoch again.
+        heads = [next(iter(loader)).tolist() for _ in range(3)]
+        assert len({str(indices([head])) for head in heads}) == 3
+        first, second = [(loader.set_epoch(7), next(iter(loader)).tolist()) for _ in range(2)]
+        assert first == second
+
+        # Without a seed the batches are torch's, whose own loader is left as it was.
+        def run(kind):
+            torch.manual_seed(0)
+            loader = accelerator.prepare(kind(range(20), 4, True))
+            return type(loader.base_dataloader), next(iter(loader)).tolist(), lists(loader), lists(loader)
+
+        theirs, ours = run(torch.utils.data.DataLoader), run(DataLoader)
+        assert theirs[0] is torch.utils.data.DataLoader and issubclass(ours[0], DataLoader) and theirs[1:] == ours[1:]
+
+        class Shuffled(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(torch.randperm(16)[:, None])
+
+        accelerator.dataloader_config.dispatch_batches = False
+        for options in {}, {"shard": (0, 1)}:
+            loader = accelerator.prepare(DataLoader(Shuffled(), 4, seed=0, **options))
+            assert everyones(lists(loader)) == list(range(16))
         print("passed")
         """,
         ranks,
     )
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_accelerates_checkpoints_resume_exactly(ranks, run_ranks):
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_accelerates_checkpoints_resume_exactly_from_every_step(ranks, run_ranks, pytestconfig):
     run_ranks(
-        """
+        f"""
+        import itertools, warnings, torch
         from accelerate import Accelerator, DataLoaderConfiguration
-        from loaderpool.torch import DataLoader, prepare
-        from support import Made
-        from witness import witness
+        from loaderpool.torch import DataLoader, adopt
+        from resumable import LOADERS, Sized, table
+        from sampling import sample
 
-        def set_up():
-            accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
-            return accelerator, prepare(accelerator, DataLoader(Made(24, witness), 4, True, num_workers=2, seed=0))
+        warnings.filterwarnings("error", ".*(epoch starts|starts anew)")
 
-        accelerator, loader = set_up()
-        seen, steps = [], len(loader)
-        for _ in range(3):
-            for batch in loader:
-                seen.append(batch.tolist())
-                for turn in range(accelerator.num_processes):  # all write one file. Each is the last at some step
-                    if (turn + len(seen) // 2) % accelerator.num_processes == accelerator.process_index:
-                        accelerator.save_state(f"step{len(seen)}")
-                    accelerator.wait_for_everyone()
-        for done in 1, steps, steps + 2:
-            accelerator, loader = set_up()
-            accelerator.load_state(f"step{done}")
-            assert [batch.tolist() for _ in range(3 - done // steps) for batch in loader] == seen[done:], done
+        def set_up(make, dispatch):
+            config = DataLoaderConfiguration(use_stateful_dataloader=True, dispatch_batches=dispatch)
+            accelerator = Accelerator(cpu=True, dataloader_config=config)
+            prepared = accelerator.prepare(make())
+            return accelerator, prepared if isinstance(prepared, DataLoader) else adopt(prepared, seed=0)
+
+        def check(make, dispatch, only_main=False):
+            (accelerator, loader), seen, epochs = set_up(make, dispatch), [], []
+            for epoch in range(3):
+                for batch in loader:
+                    seen.append(batch.tolist())
+                    epochs.append(epoch + loader.end_of_dataloader)
+                    if accelerator.is_main_process or not only_main:
+                        accelerator.save_state(f"{{only_main}}{{len(seen)}}")
+            accelerator.wait_for_everyone()
+            assert len(seen) >= 3
+            for done, epoch in sample(list(enumerate(epochs, 1)), 3, {pytestconfig.option.sample}):
+                accelerator, loader = set_up(make, dispatch)
+                accelerator.load_state(f"{{only_main}}{{done}}")
+                assert [batch.tolist() for _ in range(epoch, 3) for batch in loader] == seen[done:], done
+            accelerator.wait_for_everyone()
+
+        def adopted():
+            return torch.utils.data.DataLoader(table(), 2)
+
+        for (name, make), dispatch in itertools.product([*LOADERS.items(), ("adopted", adopted)], [False, True]):
+            print(name, dispatch, flush=True)
+            # Accelerate fills a short batch from the first that it has dispatched. Its shard hides a stream's state.
+            if {ranks} == 1 or name not in (["stream with workers"] if dispatch else ["stream with a state"]):
+                check(make, dispatch)
+        check(lambda: DataLoader(Sized(12), 2, seed=0), False, only_main=True)
         print("passed")
         """,
         ranks,
     )
+
+
+def test_the_known_classes_still_exist(run_ranks):
+    run_ranks("""
+        import importlib
+        from loaderpool._common import Known
+
+        for known in Known:
+            importlib.import_module(known.module)
+            assert isinstance(known.find(), type), known
+        print("passed")
+    """)
 
 
 def test_trainer_runs_every_loader_on_our_engine(run_ranks):
@@ -182,7 +234,7 @@ def test_datasets_split_follow_the_epoch_and_resume(run_ranks):
                     loader, resumed = make(), make()
                     head = values(itertools.islice(loader, steps))
                     state = json.loads(json.dumps(loader.state_dict()))
-                    assert state["streams"][0][1] is not None
+                    assert "examples_iterable" in state["state"]
                     resumed.load_state_dict(state)
                     assert head + values(resumed) == whole == values(resumed), (options, steps)
 

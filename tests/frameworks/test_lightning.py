@@ -56,10 +56,8 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
                 resumed = fit(seed, checkpoint=f"run{{seed}}/{{name}}.ckpt")
                 if seed is not None:
                     assert resumed == whole[done:], name
-                elif name.startswith("step") or {ranks} > 1:
+                else:
                     assert indices(resumed) == indices(whole[done:]), name
-                else:  # Lightning loads no state here, and a RandomSampler can't be told the epoch
-                    assert [sorted(order) for order in epochs(resumed)] == [list(range(12))] * (3 - done // 3)
 
         trainer = lightning.Trainer(**options())
         extras = dict(seed=3, max_restarts=1, max_skips=1, threads_per_worker=2)
@@ -78,32 +76,35 @@ def test_trainer_fits_predicts_and_resumes(ranks, run_ranks):
 def test_fabric_shards_and_resumes(ranks, run_ranks):
     run_ranks(
         f"""
-        import pytest
         from launching import snippets
         from support import Made
         from witness import gather, indices, witness
 
-        def set_up():
+        def set_up(resumes=False):
             options = dict(accelerator="cpu", devices={ranks}, strategy="ddp" if {ranks} > 1 else "auto")
-            names = dict(dataset=Made(24, witness), fabric_options=options)
-            exec("".join(snippets("docs/frameworks.md", "Fabric")), names)
-            return names["loader"], names["save"], names["restore"]
+            names = dict(dataset=Made(24, witness), fabric_options=options, resumes=resumes)
+            exec(snippets("docs/frameworks.md", "Fabric")[0], names)
+            return names["fabric"], names["loader"]
 
-        loader, save, restore = set_up()
-        first, iterator = [batch.tolist() for batch in loader], iter(loader)
+        def lists(batches):
+            return [batch.tolist() for batch in batches]
+
+        fabric, loader = set_up()
+        first, after_first, iterator = lists(loader), loader.state_dict(), iter(loader)
         head = next(iterator).tolist()
-        saved = gather(save(loader))[0]
-        rest = [batch.tolist() for batch in iterator]
+        exec(snippets("docs/frameworks.md", "Fabric")[1])
+        saved, rest, third = loader.state_dict(), lists(iterator), lists(loader)
         for batches in first, [head, *rest]:
             assert sorted(sum(gather(indices(batches)), [])) == list(range(24))
         assert indices(first) != indices([head, *rest]) and head[0][3] == 2
-        resumed = set_up()[0]
-        restore(resumed, saved)
-        assert [batch.tolist() for batch in resumed] == rest
-        forgetful = set_up()[0]
-        forgetful._dataloader.load_state_dict(saved["state"])
-        with pytest.warns(UserWarning, match="set_epoch.0. came after it"):
-            list(forgetful)
+        resumed = set_up(resumes=True)[1]
+        assert [lists(resumed), lists(resumed)] == [rest, third]
+        resumed.load_state_dict(after_first)
+        assert lists(resumed) == [head, *rest]
+
+        resumed._dataloader.load_state_dict(saved)  # as the manual of 0.2.0 had it
+        resumed._num_iter_calls = 1
+        assert lists(resumed) == rest
         print("passed")
         """,
         ranks,

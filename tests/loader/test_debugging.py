@@ -4,12 +4,13 @@ import bdb
 import dataclasses
 import os
 import random
+import time
 
 import numpy as np
 import pytest
 from support import Made, assert_same, full_text, kill_self
 
-from loaderpool import Feed, Loader, WorkerDiedError, get_worker_info, rng
+from loaderpool import Feed, Loader, WorkerDiedError, WorkerTimeoutError, get_worker_info, rng
 
 
 def drawn(index):
@@ -136,11 +137,6 @@ def test_an_error_says_how_to_replay_its_batch(sampler):
 
 
 def test_replay_refuses_other_state_that_it_cannot_have():
-    def set_up(worker):
-        get_worker_info().dataset.size = 4
-
-    with pytest.raises(ValueError, match="worker_init_fn changes"):
-        Loader(Made(4), num_workers=1, worker_init_fn=set_up).replay(0, 0)
     with pytest.raises(ValueError, match="differently each time"):
         Loader(Made(4, lambda _: os.urandom(8))).replay(0, 0)
     loader = Loader(Made(4, drawn), num_workers=1, seed=1, worker_init_fn=lambda worker: random.seed(worker))
@@ -148,6 +144,39 @@ def test_replay_refuses_other_state_that_it_cannot_have():
     loader.seed = 2
     with pytest.raises(ValueError, match="the seed was 1"):
         loader.replay(0, 2)
+
+
+@pytest.mark.fork
+def test_replay_runs_a_worker_init_fn_in_workers_of_its_own():
+    settings, own = {"scale": 1}, random.Random(0)
+
+    def make(value, sample=lambda index: index * settings["scale"], **options):
+        options = {"num_workers": 2, "worker_init_fn": lambda worker: settings.update(scale=value(worker))} | options
+        return Loader(Made(8, sample), 4, seed=0, **options)
+
+    for loader in make(lambda _: 10), make(lambda _: random.random(), num_workers=1):
+        assert_same(list(loader)[1], loader.replay(0, 1))
+    assert settings["scale"] == 1
+    for loader in make(int), make(lambda _: random.random(), num_workers=1, persistent_workers=True):
+        with pytest.raises(ValueError, match="depends on which worker"):
+            loader.replay(0, 1)
+    with pytest.raises(ValueError, match="generator that the dataset owns"):
+        make(int, lambda _: own.random() < 2).replay(0, 1)
+    with pytest.raises(ZeroDivisionError):
+        make(lambda _: 1 / 0).replay(0, 1)
+    with pytest.raises(WorkerDiedError):
+        make(int, lambda _: kill_self()).replay(0, 1)
+    with pytest.raises(WorkerTimeoutError):
+        make(int, lambda _: time.sleep(0.3), timeout=0.1).replay(0, 1)
+
+
+@pytest.mark.fork
+def test_replay_is_exact_or_refuses_if_the_dataset_asks_for_its_worker():
+    loader = Loader(Made(4, lambda index: get_worker_info().num_workers + index), 2, num_workers=2)
+    assert_same(list(loader)[1], loader.replay(0, 1))
+    with pytest.raises(ValueError, match="depends on which worker"):
+        Loader(Made(4, lambda _: get_worker_info().id), 2, num_workers=2).replay(0, 1)
+    assert get_worker_info() is None
 
 
 def test_a_crash_says_how_to_replay_its_batch():

@@ -124,7 +124,7 @@ def test_a_feed_resumes_only_through_its_sources_state(workers):
     check_every_step(make(workers), make(2 - workers))
     loader = Loader(Feed(calls(int, 9), int), num_workers=workers)
     next(iter(loader))
-    with pytest.raises(ValueError, match="no state_dict"):
+    with pytest.warns(UserWarning, match="will not load"), pytest.raises(ValueError, match="no state_dict"):
         loader.load_state_dict(loader.state_dict())
 
 

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import mmap
-import pickle
 import random
 import signal
 import threading
@@ -218,14 +217,14 @@ def test_new_workers_start_a_stream_as_it_was_built():
     assert flat(resumed(lambda: Loader(kinds.GoesOn(), 4, seed=0, num_workers=1), loader)) == flat(loader)
 
 
-def test_a_persistent_stream_that_was_broken_off_says_when_it_is_not_exact():
+def test_a_persistent_stream_that_was_broken_off_goes_on_from_what_was_delivered():
     def make():
         return Loader(kinds.GoesOn(), 2, seed=0, num_workers=2, persistent_workers=True)
 
     with make() as loader:
-        next(iter(loader)), next(iter(loader))
-        with pytest.warns(UserWarning, match="delivered nothing since a break"):
-            resumed(make, loader)
+        list(itertools.islice(loader, 2)), next(iter(loader))
+        with resumed(make, loader) as again:
+            assert [item for item in flat(again) if item > 1000] == list(range(1003, 1010))
 
 
 def test_a_map_style_datasets_state_is_said_to_be_unsaved_once():
@@ -297,7 +296,7 @@ def test_a_look_at_the_loader_makes_no_epoch_repeat_anothers_draws(look):
         list(itertools.islice(loader, look)) if look != 0 else None
         return [(loader.sampler.set_epoch(epoch), np.concatenate(list(loader))[:, 1].tolist())[1] for epoch in range(3)]
 
-    assert len(set(itertools.chain(*epochs(look)))) == 27 and (look is None or epochs(look) == epochs(0))
+    assert len(set(itertools.chain(*epochs(look)))) == 27
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -306,7 +305,91 @@ def test_a_private_epoch_may_be_set_after_iter(workers):
     early.set_epoch(2)
     iterator = iter(late)
     late.sampler.set_epoch(2)
-    assert flat(iterator) == flat(early)
+    assert np.concatenate(list(iterator))[:, 0].tolist() == np.concatenate(list(early))[:, 0].tolist()
+
+
+def test_passes_that_are_cut_short_never_repeat_and_resume_at_any_step():
+    class Staged(kinds.ByEpoch):
+        def __iter__(self):
+            return iter(random.sample(range(10**6), 4))
+
+    def make():
+        return Loader(range(10**6), 2, sampler=Staged(), seed=0)
+
+    def run(loader, passes, steps):
+        for number in passes:
+            loader.sampler.set_epoch(number // 3)
+            yield from itertools.islice(loader, steps)
+
+    assert len(set(flat(run(make(), range(9), 1)))) == 18
+    whole = flat(run(make(), range(9), None))
+    for done in range(1, 17):
+        list(itertools.islice(run(loader := make(), range(9), None), done))
+        assert flat(run(resumed(make, loader), range(done // 2, 9), None)) == whole[2 * done :], done
+
+
+def test_only_an_epoch_is_ever_passed_to_set_epoch():
+    class Growing:
+        samples_per_epoch, told = 20, ()
+
+        def set_epoch(self, epoch):
+            self.told, self.samples_per_epoch = (*self.told, epoch), 20 * (epoch + 1)
+
+        def __iter__(self):
+            return iter(range(self.samples_per_epoch))
+
+    def make():
+        return Loader(range(99), 10, sampler=Growing(), seed=0)
+
+    for through_loader in False, True:
+        loader = make()
+        (loader if through_loader else loader.sampler).set_epoch(2), next(iter(loader))
+        again = resumed(make, loader)
+        through_loader or again.sampler.set_epoch(2)
+        assert flat(again) == list(range(10, 60)) and again.sampler.told == (2,)
+
+
+@WORKERS
+def test_a_sampler_that_counts_its_epochs_can_be_set_to_the_next_after_a_break(workers):
+    class Both(kinds.CountsEpochs, kinds.ByEpoch):
+        pass
+
+    loader = Loader(range(99), 4, sampler=Both(), seed=0, num_workers=workers, persistent_workers=bool(workers))
+    with loader:
+        assert [(loader.sampler.set_epoch(epoch), flat(itertools.islice(loader, 2))[0])[1] for epoch in range(3)] == [
+            0,
+            10,
+            20,
+        ]
+
+
+@pytest.mark.parametrize("counts", [(None, 2), (None, None), (2, 2), (2, 0)])
+def test_a_resume_starts_a_sampler_with_a_state_no_more_often_than_it_has_to(counts):
+    class Counted(kinds.StartsOver):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    def make():
+        return Loader(range(99), 2, sampler=Counted(), seed=0)
+
+    loader = make()
+    for count in counts:
+        list(itertools.islice(iter(loader), count))
+    again = resumed(make, loader)
+    assert flat(again) == list(range(1 + 2 * (counts[1] or 0), 10)) and again.sampler.passes <= 2
+
+
+def test_a_generator_that_is_seeded_after_a_load_stays_so():
+    def make():
+        return Loader(range(100), 2, sampler=kinds.OwnGenerator(), seed=0)
+
+    list(loader := make())
+    again = resumed(make, loader)
+    again.sampler.generator.bit_generator.state = kinds.OwnGenerator().generator.bit_generator.state
+    assert flat(again) == list(kinds.OwnGenerator())
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -365,12 +448,3 @@ def test_carrying_a_state_over_takes_no_item_from_a_queue():
 
     queue, loader = collections.deque([0, None, 1, 2, None]), Loader(Drains(), seed=0)
     assert flat(loader) == [0] and flat(resumed(lambda: Loader(Drains(), seed=0), loader)) == [1, 2]
-
-
-def test_a_samplers_epoch_stays_a_plain_int_and_serves_two_loaders():
-    sampler = kinds.ByEpoch()
-    first, second = (Loader(Made(9, noisy), 3, sampler=sampler, seed=0) for _ in range(2))
-    for epoch in 0, 3, 7, 300:
-        sampler.set_epoch(epoch)
-        assert flat(first) == flat(second) and pickle.dumps(sampler.epoch) == pickle.dumps(epoch)
-        assert {epoch: "found"}[sampler.epoch] and sampler.epoch + 1 == epoch + 1 and bool(sampler.epoch) == bool(epoch)

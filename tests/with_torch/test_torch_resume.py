@@ -197,19 +197,37 @@ def test_a_loop_that_sets_the_samplers_epoch_resumes_at_any_boundary(seed, worke
         for epoch in range(last + start, last + 2):
             resumed.sampler.set_epoch(epoch)
             seen += flat(resumed)
-        assert seen == order_of(last + 1)
+        # Setting a new sampler to 0 changes nothing, so there the finished epoch is taken for another pass.
+        assert seen == order_of(0) * (last == start == 0) + order_of(last + 1)
 
 
-def test_a_stock_stream_that_cannot_redraw_warns():
-    class Counting(stock.IterableDataset):
-        def __iter__(self):
-            return iter(range(4))
+class Noisy(stock.IterableDataset):
+    """Its order is drawn as it starts, and each item's noise as that is read."""
 
-    loader, resumed = DataLoader(Counting()), DataLoader(Counting())
-    next(iter(loader))
-    resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="read again"):
-        assert flat(resumed) == [1, 2, 3]
+    def __iter__(self):
+        return (index + torch.rand(()) / 2 for index in random.sample(range(40), 40))
+
+
+class Buffered(stock.IterableDataset):
+    def __iter__(self):
+        left = list(range(40))
+        while left:
+            yield left.pop(int(torch.randint(len(left), ())))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("kind", [Noisy, Buffered])
+@pytest.mark.parametrize("loop_draws", [False, True])
+def test_a_stock_stream_is_read_again_with_the_generators_as_they_were(options, kind, loop_draws, recwarn):
+    with DataLoader(kind(), 2, **options) as loader, DataLoader(kind(), 2, **options) as resumed:
+        list(loader)
+        seen = [(batch, loop_draws and torch.rand(1))[0] for batch in itertools.islice(loader, 9)]
+        resumed.load_state_dict(through_checkpoint(loader.state_dict()))
+        torch.manual_seed(1), random.seed(1)
+        rest = [int(item) for item in flat(resumed)]
+    is_lost = kind is Buffered and loop_draws and not options  # the loop has drawn between its draws
+    assert sorted(rest if is_lost else [int(item) for item in flat(seen)] + rest) == list(range(40))
+    assert ["starts anew" in str(each.message) for each in recwarn] == [True] * is_lost
 
 
 def test_a_persistent_loaders_state_follows_its_batch_size():
