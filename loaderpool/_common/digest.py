@@ -6,8 +6,11 @@ import os
 import sys
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from io import BytesIO
 from itertools import islice
+from pathlib import PurePath
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from loaderpool._native.ledger import ABRIDGED, extend_by_long_key
 
 from .errors import ignoring, raise_if_from_handler
 from .frameworks import framework
+from .libraries import Known
 from .walk import attributes
 
 # How much of an item counts.
@@ -66,28 +70,48 @@ def matches(digest: tuple[int, int], saved: tuple[int, int]) -> bool:
 
 
 def of_item(item: Any, depth: int = 0) -> int:
-    """Covers a bounded part of it, and nothing that differs from run to run, such as an address or a set's order."""
+    """Covers a bounded part of it, and nothing that differs from run to run, such as an address or a set's order.
+
+    It runs none of the item's own code, so what is decoded or read lazily stays so.
+    """
     with ignoring(Exception):
-        if item is None or isinstance(item, int | float):
-            return zlib.crc32(str(item).encode())
-        if isinstance(item, str | os.PathLike):
-            return zlib.crc32(_spread(str(item)).encode(errors="replace"), len(str(item)))
-        if isinstance(item, bytes | bytearray):
-            return zlib.crc32(_spread(item), len(item))
-        if framework().is_tensor(item):
-            return zlib.crc32(repr(_spread(item.detach().reshape(-1)).tolist()).encode())
-        if hasattr(type(item), "__array__") or hasattr(type(item), "__array_interface__"):
-            values = _spread(np.asarray(item).reshape(-1))
-            return of_item(values.tolist(), depth) if values.dtype.hasobject else zlib.crc32(values.tobytes())
+        if (data := _bytes_of(item)) is not None:
+            return zlib.crc32(_spread(data, 8 * _ELEMENTS), len(data))
         if depth == _DEPTH:
             return 0
-        if isinstance(item, list | tuple):
-            return _crc([len(item), *(of_item(part, depth + 1) for part in _spread(item, _PARTS))], 0)
-        if dataclasses.is_dataclass(item):
-            return of_item(_plain(item), depth)
-        parts = item.items() if isinstance(item, Mapping) else attributes(item).items()
-        return sum(of_item(part, depth + 1) for _, part in islice(parts, 4 * _PARTS)) % 2**32
+        if isinstance(item, list | tuple | np.ndarray):
+            parts = _spread(item.reshape(-1) if isinstance(item, np.ndarray) else item, _PARTS)
+            return _crc([len(item), *(of_item(part, depth + 1) for part in parts)], 0)
+        if Known.PANDAS.includes(item):
+            return of_item(item.head().to_numpy(), depth)
+        return sum(of_item(part, depth + 1) for part in _unordered_parts(item)) % 2**32
     return 0
+
+
+def _bytes_of(item: Any) -> bytes | bytearray | None:
+    if isinstance(item, bytes | bytearray):
+        return item
+    if isinstance(item, np.ndarray | np.generic):
+        flat = np.asarray(item).flat
+        return None if item.dtype.hasobject else _spread(flat).tobytes()
+    if item is None or isinstance(item, int | float | str | PurePath):
+        return str(item).encode(errors="replace")
+    if framework().is_tensor(item):
+        return repr(_spread(item.detach().reshape(-1)).tolist()).encode()
+    if isinstance(item, BytesIO):
+        return item.getvalue()
+    if Known.IMAGE.includes(item) and not getattr(item, "tile", None):  # which is left until it is decoded
+        return item.resize((16, 16), 0).tobytes()  # type: ignore[no-any-return]
+    return str(item[:_PARTS]).encode() if Known.ARROW.includes(item) else None
+
+
+def _unordered_parts(item: Any) -> list[Any]:
+    if isinstance(item, set | frozenset):
+        return list(item) if len(item) <= _ELEMENTS else []
+    if isinstance(item, dict):
+        return list(islice(dict.values(item), 4 * _PARTS))
+    slots = (each for base in type(item).__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType)
+    return [*islice(attributes(item).values(), 4 * _PARTS), *(getattr(item, slot.__name__, None) for slot in slots)]
 
 
 def _spread(values: Any, most: int = _ELEMENTS) -> Any:

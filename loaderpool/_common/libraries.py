@@ -21,6 +21,9 @@ class Known(Enum):
     STANDALONE_FIT_LOOP = "pytorch_lightning.loops.fit_loop:_FitLoop"
     FABRIC_LOADER = "lightning.fabric.wrappers:_FabricDataLoader"
     STANDALONE_FABRIC_LOADER = "lightning_fabric.wrappers:_FabricDataLoader"
+    IMAGE = "PIL.Image:Image"
+    PANDAS = "pandas.core.generic:NDFrame"
+    ARROW = "pyarrow.lib:_PandasConvertible"
     DEBUGGER_QUIT = "bdb:BdbQuit"
 
     def __init__(self, path: str) -> None:

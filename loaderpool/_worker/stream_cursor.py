@@ -39,6 +39,9 @@ class Reader(Protocol):
 
 
 class StreamCursor(Cursor):
+    _in_front: Iterator[Any]  # items that were read too early, and then those that weren't
+    _behind: Iterator[Any]
+
     def __init__(self, stream: Any, size: int, reader: Reader, draws: StreamDraws) -> None:
         super().__init__(stream, stream if stateful.has_state(stream) else None)
         self._size, self._reader, self._draws = size, reader, draws
@@ -85,7 +88,8 @@ class StreamCursor(Cursor):
             return
         self.anew = self.anew or Anew.OTHER_ITEMS
         if self._held:  # these may never come again
-            self._items, self.batches = chain(self._held, self.items()), 0
+            self._put_in_front(self._held)
+            self.batches = 0
         else:
             self._open_from_start(mark.anchor)
 
@@ -99,7 +103,16 @@ class StreamCursor(Cursor):
         if self._items is not None:
             return self._items
         with self._draws.standing_in({}):
-            return super().items()
+            self._in_front, self._behind = iter(()), super().items()
+        return self._behind
+
+    def _put_in_front(self, items: list[Any]) -> None:
+        self._in_front = iter([*items, *self._in_front])
+        self._items = chain(self._in_front, self._behind)
+
+    def close(self) -> None:
+        super().close()
+        self._in_front = self._behind = iter(())
 
     def _open_from_start(self, anchor: Anchor) -> None:
         self._put_back(anchor)
@@ -173,8 +186,8 @@ class StreamCursor(Cursor):
                 self.warnings.append(_UNSURE)
 
     def digest_of_next(self) -> int:
-        for item in (items := self.items()):
-            self._items = chain([item], items)
+        for item in self.items():
+            self._put_in_front([item])
             with ignoring(Exception):
                 return zlib.crc32(pickle.dumps(item, 4))
             break

@@ -25,14 +25,14 @@ _WRAPPER_METHODS = "begin", "set_epoch", "_update_state_dict", "state_dict", "lo
 
 
 def gather_around_skips(gather: Callable[[Any], Any], wrapper: Any, data: Any, as_objects: bool) -> Any:
-    if not is_ours(wrapper) or not (latest := (base := wrapper.base_dataloader).latest_kept):
+    if not is_ours(wrapper) or not (latest := (base := wrapper.base_dataloader)._lp_latest_kept):
         return gather(data)
-    base.latest_kept = None  # since `gather` may lead here again
+    base._lp_latest_kept = None  # since `gather` may lead here again
     try:
         # The wrapper reads one batch ahead, until there is none.
         return gather_kept(gather, data, latest[-1 if wrapper.end_of_dataloader else 0], as_objects)
     finally:
-        base.latest_kept = latest
+        base._lp_latest_kept = latest
 
 
 def _gather_for_metrics(theirs: Any, accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
@@ -67,12 +67,12 @@ def _skip_first_batches(theirs: Any, dataloader: Any, num_batches: int = 0) -> A
     skipping._is_accelerate_prepared = True
     skipping.iteration = dataloader.iteration  # up to Accelerate 1.14, the new wrapper starts at epoch 0
     # A stream's batches are made and dropped by the wrapper. Others we leave out ourselves, to keep their numbers.
-    return adopt_base(skipping, base, options_of(base), base.skip + int(num_batches) if base._lp_indexed else 0)
+    return adopt_base(skipping, base, options_of(base), base._lp_skip + int(num_batches) if base._lp_indexed else 0)
 
 
 def _through_base(name: str, theirs: Any, wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
     if is_ours(wrapper):
-        return getattr(wrapper.base_dataloader, f"wrapper_{name.lstrip('_')}")(theirs, wrapper, *arguments, **keywords)
+        return getattr(wrapper.base_dataloader, f"_lp_on_{name.lstrip('_')}")(theirs, wrapper, *arguments, **keywords)
     return theirs(wrapper, *arguments, **keywords)
 
 
@@ -105,8 +105,8 @@ def adopt_base(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 
     if options.get("seed") is not None:
         arguments["generator"] = None  # the sampler keeps it
     base = Adopted(like.dataset, **arguments | dict(options))
-    base.skip, base.is_dispatched = skip, Known.DISPATCHER.includes(wrapper)
-    if base.max_skips and base.is_dispatched and wrapper.state.num_processes > 1:
+    base._lp_skip, base._lp_is_dispatched = skip, Known.DISPATCHER.includes(wrapper)
+    if base.max_skips and base._lp_is_dispatched and wrapper.state.num_processes > 1:
         raise NotImplementedError(
             "With max_skips, Accelerate would drop good samples to divide a short batch among the ranks. "
             "Set dispatch_batches=False."
@@ -118,7 +118,7 @@ def adopt_base(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 
 def adopt_copy(wrapper: Any, options: Mapping[str, Any]) -> Any:
     twin, base = object.__new__(type(wrapper)), wrapper.base_dataloader
     vars(twin).update(vars(wrapper))
-    adopt_base(twin, base, options_of(base) | dict(options), base.skip if is_ours(wrapper) else 0)
+    adopt_base(twin, base, options_of(base) | dict(options), base._lp_skip if is_ours(wrapper) else 0)
     _accelerate_files.copies[wrapper] = weakref.ref(twin)
     return twin
 

@@ -53,7 +53,7 @@ def _read(wrapper: Any, own: Path, shared: Path) -> None:
         if not saved.position.streams or saved.identity.rank == base._lp_describe()[0].rank:
             raise
         warn(f"The epoch starts from its beginning. Call save_state on every rank. {error}")
-        wrapper.iteration, base.host.is_due, base.host.refused = saved.epoch, True, True
+        wrapper.iteration, base._lp_host.is_due, base._lp_host.refused = saved.epoch, True, True
 
 
 def save(theirs: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -65,7 +65,8 @@ def _ours(loop: Any) -> list[Any]:
 
 
 def _stateful(loop: Any) -> list[Any]:
-    return [each for each in _loaders(loop) if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")]
+    protocol = sys.modules[loop._combined_loader._state_dicts.__module__]._Stateful
+    return [each for each in _loaders(loop) if isinstance(each, protocol)]
 
 
 def _save(theirs: Any, loop: Any, *arguments: Any, **keywords: Any) -> Any:

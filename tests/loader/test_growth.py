@@ -72,7 +72,7 @@ def test_the_next_item_costs_no_more_after_many_errors():
         next(iterator)
         with pytest.raises(ZeroDivisionError):
             next(iterator)
-    reachable, todo = 0, [iterator._pipeline.pool._fetchers[0]._items]
+    reachable, todo = 0, [iterator._pipeline.pool._fetchers[0]._cursor._items]
     while todo:
         reachable += isinstance(part := todo.pop(), itertools.chain)
         todo += [each for each in gc.get_referents(part) if isinstance(each, itertools.chain | tuple | type(iter(())))]

@@ -77,7 +77,7 @@ def test_nothing_is_thrown_away_from_a_queue_that_reuses_its_buffer(workers):
         assert flat(itertools.islice(again, 3)) == list(range(waiting, waiting + 12))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Record:
     value: object
 

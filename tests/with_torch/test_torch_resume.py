@@ -9,14 +9,18 @@ import random
 import signal
 from pathlib import Path
 
+import pandas
+import pyarrow
 import pytest
 import stored_stock
 import torch
 import torch.utils.data as stock
+from PIL import Image
 from support import Made, assert_same, descendants, fields_of, flat, noisy
 from torchdata.stateful_dataloader import sampler as stateful
 
 from loaderpool import Loader
+from loaderpool._common import digest
 from loaderpool.torch import DataLoader
 
 pytestmark = pytest.mark.filterwarnings("error:The sampler")
@@ -328,3 +332,21 @@ def test_a_large_state_is_exact_when_the_loop_and_collate_fn_draw_too_and_a_batc
         before, iterator = torch.get_rng_state(), iter(resumed)
         assert torch.equal(before, torch.get_rng_state())
         assert sorted(seen + [item for items, _ in iterator for item in items]) == list(range(80))
+
+
+def test_a_digest_tells_other_libraries_items_apart_and_decodes_nothing():
+    def lazy(number):
+        Image.new("L", (40, 40), number).save(file := io.BytesIO(), "PNG")
+        return Image.open(file)
+
+    kinds = [
+        lambda number: torch.full((99, 99), number, dtype=torch.bfloat16).T,
+        lambda number: Image.new("RGB", (40, 40), number),
+        lambda number: pandas.Series({"name": "a", "value": number}),
+        lambda number: pandas.DataFrame({"value": [number]}),
+        lambda number: pyarrow.record_batch({"value": [number]}),
+        lazy,
+    ]
+    for make in kinds:
+        assert digest.of_item(make(3)) == digest.of_item(make(3)) != digest.of_item(make(4))
+    assert digest.of_item(image := lazy(3)) and image.tile
