@@ -60,6 +60,12 @@ class EpochCounter:
         if self.next.loaded is None or epoch != self.next.loaded.following:
             self.name(samplers, epoch)
 
+    def keep_ahead(self, samplers: SamplerChain) -> None:
+        """Undoes a framework's call of our own sampler's set_epoch, if that epoch has been used."""
+        upcoming = self.upcoming(samplers)
+        if upcoming.named and not upcoming.tell_workers and upcoming.epoch < self.unused:
+            self.name(samplers, self.unused)
+
     def load(self, samplers: SamplerChain, dataset: Any, loaded: Checkpoint, counted_to: int | None) -> None:
         """`counted_to` is the samplers' epoch after they were read to the end of the state's."""
         position = loaded.position

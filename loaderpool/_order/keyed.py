@@ -54,6 +54,9 @@ class KeyedSource(Source):
             self._layout(saved).steps(saved.position.mark.place)  # raises if a rank would get an empty batch
         return saved
 
+    def batches_left(self, saved: Checkpoint) -> int | None:
+        return None if saved.position.ahead else self._layout(saved).steps(saved.position.mark.place)
+
     def task_at(self, epoch: int, number: int, start: Mark) -> Task:
         layout = self._layout()
         if number < start.batches:

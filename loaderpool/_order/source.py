@@ -181,6 +181,10 @@ class Source(ABC):
         """The last word on a state that fits. It may raise ValueError, or drop what this loader can't use."""
         return saved
 
+    def batches_left(self, saved: Checkpoint) -> int | None:
+        """In its epoch, if that may be another number than when it was saved."""
+        return None
+
     def problem_with(self, saved: Checkpoint) -> str:
         """Why no loader like this one could ever go on from that state, if that is so."""
         return ""

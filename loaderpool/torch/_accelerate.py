@@ -21,7 +21,11 @@ from ._intercept import intercept
 from ._loader import DataLoader, arguments_of
 from ._uneven_gather import gather_kept
 
-_WRAPPER_METHODS = "begin", "set_epoch", "_update_state_dict", "state_dict", "load_state_dict"
+_SHARED_METHODS = "begin", "set_epoch", "_update_state_dict", "state_dict", "load_state_dict"
+_WRAPPER_METHODS = {
+    Known.SHARDING_WRAPPER: _SHARED_METHODS,
+    Known.DISPATCHER: (*_SHARED_METHODS, "__iter__", "_fetch_batches"),
+}
 
 
 def gather_around_skips(gather: Callable[[Any], Any], wrapper: Any, data: Any, as_objects: bool) -> Any:
@@ -72,7 +76,7 @@ def _skip_first_batches(theirs: Any, dataloader: Any, num_batches: int = 0) -> A
 
 def _through_base(name: str, theirs: Any, wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
     if is_ours(wrapper):
-        return getattr(wrapper.base_dataloader, f"_lp_on_{name.lstrip('_')}")(theirs, wrapper, *arguments, **keywords)
+        return getattr(wrapper.base_dataloader, f"_lp_on_{name.strip('_')}")(theirs, wrapper, *arguments, **keywords)
     return theirs(wrapper, *arguments, **keywords)
 
 
@@ -84,8 +88,8 @@ def _join(accelerator: type) -> None:
     intercept(files, "save_accelerator_state", _accelerate_files.save)
     intercept(files, "load_accelerator_state", _accelerate_files.load)
     intercept(accelerator, "gather_for_metrics", _gather_for_metrics)
-    for wrapper in Known.SHARDING_WRAPPER, Known.DISPATCHER:
-        for name in _WRAPPER_METHODS:
+    for wrapper, names in _WRAPPER_METHODS.items():
+        for name in names:
             intercept(wrapper.find(), name, functools.partial(_through_base, name))
 
 

@@ -1,6 +1,7 @@
 """Accelerate's `save_state` and `load_state`, which would have all ranks write and read one file for a loader."""
 
 import inspect
+import pickle
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from loaderpool._common import raise_if_from_handler, warn
+from loaderpool._common import ignoring, raise_if_from_handler, warn
 from loaderpool._order import from_dict
 
 from ._adopted import is_ours
@@ -23,28 +24,32 @@ def _in_use(wrapper: Any) -> Any:
     return wrapper if copy is None else _in_use(copy)
 
 
-def _take_over(action: Callable[[Any, Path, Path], None], theirs: Any, *arguments: Any, **keywords: Any) -> Any:
+def _take_over(action: Callable[[Any, list[Path]], None], theirs: Any, *arguments: Any, **keywords: Any) -> Any:
     call = inspect.signature(theirs).bind(*arguments, **keywords)
     folder, rank, wrappers = Path(call.args[0]), call.arguments["process_index"], list(call.arguments["dataloaders"])
     for number, wrapper in enumerate(map(_in_use, wrappers)):
         if is_ours(wrapper) and wrapper.use_stateful_dataloader:
             stem = f"dl_state_dict_{number}" if number else "dl_state_dict"
-            shared = folder / f"{stem}.bin"
-            action(wrapper, folder / f"{stem}.rank{rank}.bin" if rank else shared, shared)
+            # Accelerate's own file is left to other loaders, which couldn't read ours. Up to format 2 we used it.
+            action(wrapper, [folder / f"{stem}{end}.bin" for end in (f".rank{rank}", ".rank0", "")])
             wrappers[number] = SimpleNamespace(dataset=None)  # of which Accelerate saves nothing
     call.arguments["dataloaders"] = wrappers
     return theirs(*call.args, **call.kwargs)
 
 
-def _write(wrapper: Any, own: Path, shared: Path) -> None:
-    torch.save(wrapper.state_dict(), own)
+def _write(wrapper: Any, paths: list[Path]) -> None:
+    torch.save(wrapper.state_dict(), paths[0])
 
 
-def _read(wrapper: Any, own: Path, shared: Path) -> None:
+def _read(wrapper: Any, paths: list[Path]) -> None:
     """Rank 0's serves where a rank has none, as when only the main process has saved."""
-    if not (path := own if own.exists() else shared).exists():
+    if (path := next(filter(Path.exists, paths), None)) is None:
         return
-    state, base = torch.load(path, weights_only=True), wrapper.base_dataloader
+    state, base = {}, wrapper.base_dataloader
+    with ignoring(pickle.UnpicklingError):  # another loader's may be more than plain data
+        state = torch.load(path, weights_only=True)
+    if "version" not in state:
+        return warn(f"The epoch starts from its beginning, since {path} has no state of a loaderpool loader.")
     saved = from_dict(state)
     try:
         wrapper.load_state_dict(state)

@@ -11,12 +11,16 @@ from ._loader import DataLoader
 from ._ranks import Resuming
 
 
+class _NoBatches(Exception):
+    pass
+
+
 class Adopted(DataLoader[Any]):
     _lp_skip = 0
     _lp_is_dispatched = False
     _lp_latest_kept: deque[list[bool]] | None = None  # with max_skips, which samples the last two batches have
-    _is_beginning = False
-    _began_at: int | None = None  # the epoch of the last pass, unless the user has named one since
+    _lp_is_beginning = _lp_has_fetched = False
+    _lp_began_at: int | None = None  # the epoch of the last pass, unless the user has named one since
 
     @property
     def _lp_host(self) -> Resuming:
@@ -50,16 +54,32 @@ class Adopted(DataLoader[Any]):
 
     def _lp_on_begin(self, theirs: Any, wrapper: Any) -> None:
         theirs(wrapper)
-        self._is_beginning = True
+        self._lp_is_beginning = True
 
     def _lp_on_set_epoch(self, theirs: Any, wrapper: Any, epoch: int) -> None:
         """It calls this itself after `begin`, with a count of only the passes that ran to their end."""
-        is_beginning, self._is_beginning = self._is_beginning, False
-        epoch += is_beginning and self._lp_keyed and epoch == self._began_at
-        self._began_at = epoch if is_beginning else None
+        is_beginning, self._lp_is_beginning = self._lp_is_beginning, False
+        epoch += is_beginning and self._lp_keyed and epoch == self._lp_began_at
+        self._lp_began_at = epoch if is_beginning else None
         theirs(wrapper, epoch)
         if is_beginning:
             self._lp_kept.tracker.counter.follow(self._lp_samplers(), int(epoch))
+
+    def _lp_on_iter(self, theirs: Any, wrapper: Any) -> Iterator[Any]:
+        """A dispatcher fails on an epoch without batches, as a finished one is that the program has loaded and set."""
+        self._lp_has_fetched = False
+        try:
+            yield from theirs(wrapper)
+        except _NoBatches:
+            wrapper.iteration += 1
+            wrapper.end()
+
+    def _lp_on_fetch_batches(self, theirs: Any, wrapper: Any, iterator: Any) -> Any:
+        batch, description = theirs(wrapper, iterator)  # which every rank gets
+        if description[0] is None and not self._lp_has_fetched:
+            raise _NoBatches
+        self._lp_has_fetched = True
+        return batch, description
 
     def _lp_on_update_state_dict(self, theirs: Any, wrapper: Any) -> None:
         """It calls this before each read ahead. A dispatcher reads a batch for each rank, all for one step."""
@@ -73,7 +93,7 @@ class Adopted(DataLoader[Any]):
     def _lp_on_load_state_dict(self, theirs: Any, wrapper: Any, state_dict: Mapping[str, Any]) -> None:
         self.load_state_dict(state_dict)
         if (loaded := self._lp_kept.tracker.counter.next.loaded) is not None:
-            wrapper.iteration, self._began_at, self._lp_host.shown = loaded.following, None, None
+            wrapper.iteration, self._lp_began_at, self._lp_host.shown = loaded.following, None, None
             self._lp_host.is_due = (
                 bool(loaded.position.streams) and loaded.position.under_way and not self._lp_is_dispatched
             )

@@ -21,7 +21,7 @@ def rank_and_count() -> tuple[int, int]:
 
 
 def collect(topic: str, value: Any, seconds: float) -> list[Any]:
-    """On rank 0, each rank's value, or None if that doesn't come in time. The other ranks get none, and never wait.
+    """On rank 0, each rank's value, or None if that doesn't come in time. The others get their own, and never wait.
 
     It is no collective, which would hang before the checkpoint is written if only some ranks save, as after an error.
     """
@@ -34,7 +34,7 @@ def collect(topic: str, value: Any, seconds: float) -> list[Any]:
         for start in range(0, len(data), _PART):
             store.set(f"{key}/{start}", data[start : start + _PART])
         store.set(key, str(len(data)))
-        return []
+        return [value if each == rank else None for each in range(count)]
     values = [value, *[None] * (count - 1)]
     for other in range(1, count):
         with ignoring(RuntimeError):

@@ -28,7 +28,7 @@ class Model(lightning.LightningModule):
             assert dataset.epoch == self.current_epoch
 
     def training_step(self, batch, number):
-        self.seen.append((self.current_epoch, [part.tolist() for part in batch]))
+        self.seen.append((self.current_epoch, [part if part is None else part.tolist() for part in batch]))
         return self.weight.sum()
 
     def validation_step(self, batch, number):

@@ -126,6 +126,26 @@ def test_accelerates_checkpoints_resume_exactly_from_every_step(ranks, run_ranks
             if {ranks} == 1 or name not in (["stream with workers"] if dispatch else ["stream with a state"]):
                 check(make, dispatch)
         check(lambda: DataLoader(Sized(12), 2, seed=0), False, only_main=True)
+
+        # A loop may start again at the epoch in whose last step it saved. And either loader opens the other's files.
+        def set_up_plain(kind):
+            config = DataLoaderConfiguration(use_stateful_dataloader=True, dispatch_batches=True)
+            accelerator = Accelerator(cpu=True, dataloader_config=config)
+            return accelerator, accelerator.prepare(kind(range(8), 2))
+
+        for saver, folder in (DataLoader, "ours"), (torch.utils.data.DataLoader, "theirs"):
+            accelerator, loader = set_up_plain(saver)
+            whole = len(list(loader))
+            if saver is DataLoader or accelerator.is_main_process:
+                accelerator.save_state(folder)
+            accelerator.wait_for_everyone()
+        for kind, folder, first in (DataLoader, "ours", 0), (DataLoader, "theirs", whole), (saver, "ours", whole):
+            accelerator, loader = set_up_plain(kind)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                accelerator.load_state(folder)
+            assert any("no state of a loaderpool" in str(each.message) for each in caught) == (folder == "theirs")
+            assert [(loader.set_epoch(epoch), len(list(loader)))[1] for epoch in range(2)] == [first, whole]
         print("passed")
         """,
         ranks,

@@ -71,7 +71,7 @@ def test_a_sample_of_checkpoints_resumes_exactly_on_two_ranks(run_ranks, pytestc
         # A rank that saves alone after an error doesn't wait for the other for ever.
         from loaderpool.torch._ranks import collect
         assert place()[0] or collect("alone", 1, 0.1) == [1, None]
-        assert collect("large", bytes(9 << 20), 60) == ([] if place()[0] else [bytes(9 << 20)] * 2)
+        assert collect("large", bytes(9 << 20), 60) == [None if place()[0] else bytes(9 << 20), bytes(9 << 20)]
         print("passed")
         """,
         2,
@@ -81,6 +81,7 @@ def test_a_sample_of_checkpoints_resumes_exactly_on_two_ranks(run_ranks, pytestc
 def test_runs_restart_wherever_they_would_with_torchs_loader(run_ranks):
     run_ranks(f"""
         import itertools, multiprocessing, random, warnings, lightning, pytest, torch
+        from lightning.pytorch.utilities import CombinedLoader
         from torchdata.stateful_dataloader import StatefulDataLoader
         from lightning_runs import Model, SaveEverywhere, fit, trainer
         from loaderpool import Loader
@@ -137,6 +138,47 @@ def test_runs_restart_wherever_they_would_with_torchs_loader(run_ranks):
                 (first := trainer(max_steps=steps)).fit(Model(make))
                 first.save_checkpoint("after.ckpt")
                 assert fit(make, checkpoint="after.ckpt", max_steps=8) == fit(make, max_steps=8)[steps:], steps
+
+        class Starts(lightning.Callback):
+            epochs = []
+            def on_train_epoch_start(self, trainer, _):
+                self.epochs.append(trainer.current_epoch)
+
+        fit(make, Starts(), checkpoint="after.ckpt", max_steps=8)
+        assert Starts.epochs == [1, 2]
+
+        # An unsized loader beside a shorter one, whose passes all differ if it cycles.
+        for mode in "max_size", "max_size_cycle", "min_size":
+            def combined():
+                return CombinedLoader([DataLoader(Numbers(), 2, seed=0), DataLoader(range(8), 4, True, seed=0)], mode)
+            whole = fit(combined, saver := SaveEverywhere("combined", ["on_train_batch_end"]), max_epochs=2)
+            for path, steps in saver.saved.items():
+                assert fit(combined, checkpoint=path, max_epochs=2) == whole[steps:], (mode, path)
+            shorter = [str(batch[1]) for _, batch in whole if batch[1]]
+            assert len(set(shorter)) == len(shorter)
+
+        # Another batch size goes on from the same sample.
+        path = saved_after(8, lambda: DataLoader(range(40), 2, True, seed=0))
+        for size in 1, 10:
+            seen = fit(lambda: DataLoader(range(40), size, True, seed=0), checkpoint=path, max_epochs=1)
+            assert items(seen) == items(fit(lambda: DataLoader(range(40), 2, True, seed=0), max_epochs=1))[16:]
+
+        # An error between fetching the last batch and its step, and an epoch that a hook has ended.
+        class Fails(Model):
+            def on_before_batch_transfer(self, batch, _):
+                return batch if self.global_step != 2 else 1 / 0
+
+        class Skips(Model):
+            def on_train_batch_start(self, batch, number):
+                return -1 if (self.current_epoch, number) == (0, 1) else None
+
+        for make in LOADERS["shuffle"], LOADERS["stream"]:
+            with pytest.raises(ZeroDivisionError):
+                trainer(SaveEverywhere("run", ["on_exception"]), max_epochs=2).fit(Fails(make))
+            assert fit(make, checkpoint="run/on_exception2.ckpt", max_epochs=2) == fit(make, max_epochs=2)[2:]
+            trainer(SaveEverywhere("run", ["on_train_batch_end"]), max_epochs=3).fit(whole := Skips(make))
+            trainer(max_epochs=3).fit(again := Skips(make), ckpt_path="run/on_train_batch_end2.ckpt")
+            assert again.seen == whole.seen[2:]
 
         # A state that doesn't fit is no error, and costs no sample.
         path = saved_after(2, lambda: DataLoader(range(12), 2, True, seed=0))
