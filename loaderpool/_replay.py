@@ -1,6 +1,7 @@
 """Making one batch again: on the calling thread, or in new workers if it may depend on being in one."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,9 @@ from loaderpool._common import (
     Task,
     WorkerSpec,
     ignoring,
-    stateful,
     worker_info,
 )
-from loaderpool._pipeline import EpochRecord, History, Plan, settings_of, wait_for_replies
+from loaderpool._pipeline import EpochRecord, History, Plan, settings_of, shown_epoch, wait_for_replies
 from loaderpool._pools import InlinePool
 
 _INEXACT = "The batch can't be made exactly, since it {}."
@@ -26,7 +26,7 @@ _OWN_GENERATOR = "draws from {}. Draw from loaderpool.rng()"
 
 def _find_task(plan: Plan, history: History, epoch: int, number: int) -> Task:
     source = plan.source
-    now = stateful.epoch_of(source.dataset) if hasattr(source.dataset, "set_epoch") else None
+    now = shown_epoch(source.dataset)
     settings = settings_of(source, plan.randomness.seed, source.size())
     record = history.record_of(epoch) or EpochRecord(settings, Mark(), None if now is None else epoch)
     latest = history.dataset_epoch if now is None else now
@@ -65,10 +65,9 @@ def replay(plan: Plan, history: History, epoch: int, number: int) -> Any:
     if not options.num_workers:
         return _make_here(spec, start, task)
     if options.worker_init_fn is None:
-        with worker_info.pretending(worker_info.WorkerInfo(0, options.num_workers, start.seeds.base, source.dataset)):
-            batch = _make_here(spec, start, task)
-            if not worker_info.asked:
-                return batch
+        info = worker_info.WorkerInfo(0, options.num_workers, start.seeds.base, source.dataset)
+        with suppress(worker_info.NeedsWorker), worker_info.pretending(info):
+            return _make_here(spec, start, task)
     # Any worker may have made it, and a persistent one was set up with an earlier epoch's seeds.
     setups = [start, replace(start, seeds=source.seeds(seed, epoch + 1))][: 1 + options.persistent_workers]
     first, *others = (batch for setup in setups for batch in _make_in_workers(plan, spec, [setup, start], task))

@@ -46,20 +46,26 @@ class Cursor(ABC):
         anchor, within = mark.anchor, goes_on and mark.batches > 0 and not mark.ended
         if not mark.at_anchor:
             same = self._repeat(mark)
+        elif within:
+            same = self._go_on_at(anchor)
         else:
-            # The first read after a load has the random numbers of a pass's first, so it had better be an old one.
-            earlier = anchor.earlier if anchor.drew or not within else None
-            same = earlier is None or self._repeat(earlier)
-            if within and (earlier is None or not self._is_as_in(anchor.snapshot, self._take(self._holders))):
-                self._open(anchor)
-            elif not within and (earlier is None or not self._is_as_in(anchor.snapshot, self.between_passes())):
+            same = anchor.earlier is None or self._repeat(anchor.earlier)
+            if anchor.earlier is None or not self._is_as_in(anchor.snapshot, self.between_passes()):
                 self._put_back(anchor)
-            same = same or within
         if within and same:
             self.mark = mark._replace(digest=self.mark.digest)  # which another rank's mark lacks
         elif not within:
             self.close()
         return same
+
+    def _go_on_at(self, anchor: Anchor) -> bool:
+        """By the reads that led there, unless those now lead to another state."""
+        if anchor.earlier is not None:
+            same = self._repeat(anchor.earlier)
+            if self._is_as_in(anchor.snapshot, self._take(self._holders)):
+                return same
+        self._open(anchor)
+        return True
 
     @staticmethod
     def _is_as_in(saved: Snapshot | None, now: Snapshot | None) -> bool:
@@ -113,10 +119,11 @@ class Cursor(ABC):
         """
         snapshot, states = anchor.snapshot, anchor.snapshot.value() if anchor.snapshot else {}
         with preserved():
-            if "iterator" in states and anchor.batches:  # loading it may also set the sampler's generator
+            if "iterator" in states and anchor.batches:  # loading it may also set the owner's state or generator
                 self._open(anchor)
                 self.items()
-            if "iterable" not in states:
+                snapshot = snapshot if "iterable" in states else self.between_passes()
+            if snapshot is None or "iterable" not in snapshot.value():
                 return
             gave_item, _ = self._read_one(snapshot)
             if (anchor.broken_off or anchor.batches) and self._starts_over():

@@ -25,6 +25,7 @@ from .walk import attributes
 
 # How much of an item counts.
 _PARTS, _DEPTH, _ELEMENTS = 16, 4, 256
+_WHERE_IT_LIES = frozenset({"__url__", "__local_path__"})  # WebDataset's keys for that. Shards may be moved
 
 
 def _plain(key: Any) -> Any:
@@ -97,7 +98,8 @@ def _bytes_of(item: Any) -> bytes | bytearray | None:
     if item is None or isinstance(item, int | float | str | PurePath):
         return str(item).encode(errors="replace")
     if framework().is_tensor(item):
-        return repr(_spread(item.detach().reshape(-1)).tolist()).encode()
+        each = round(_ELEMENTS ** (1 / max(item.ndim, 1)))
+        return repr(item[tuple(slice(None, None, size // each + 1) for size in item.shape)].tolist()).encode()
     if isinstance(item, BytesIO):
         return item.getvalue()
     if Known.IMAGE.includes(item) and not getattr(item, "tile", None):  # which is left until it is decoded
@@ -109,7 +111,7 @@ def _unordered_parts(item: Any) -> list[Any]:
     if isinstance(item, set | frozenset):
         return list(item) if len(item) <= _ELEMENTS else []
     if isinstance(item, dict):
-        return list(islice(dict.values(item), 4 * _PARTS))
+        return [part for key, part in islice(dict.items(item), 4 * _PARTS) if key not in _WHERE_IT_LIES]
     slots = (each for base in type(item).__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType)
     return [*islice(attributes(item).values(), 4 * _PARTS), *(getattr(item, slot.__name__, None) for slot in slots)]
 

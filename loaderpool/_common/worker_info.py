@@ -16,8 +16,13 @@ class WorkerInfo:
     dataset: Any
 
 
+class NeedsWorker(BaseException):
+    """No Exception, so that the dataset doesn't catch it and keep a wrong answer."""
+
+
 _current: WorkerInfo | None = None
 asked = False  # whether code in this worker has wanted to know
+_is_pretending = False
 
 
 def get_worker_info() -> WorkerInfo | None:
@@ -32,6 +37,8 @@ def get_worker_info() -> WorkerInfo | None:
 def _note_asked() -> None:
     global asked
     asked = True
+    if _is_pretending:
+        raise NeedsWorker
 
 
 def publish(info: WorkerInfo | None, watch_framework: bool) -> None:
@@ -43,11 +50,13 @@ def publish(info: WorkerInfo | None, watch_framework: bool) -> None:
 
 @contextmanager
 def pretending(info: WorkerInfo) -> Iterator[None]:
-    """For as long as it lasts, this process answers as that worker would, and `asked` is about the block alone."""
-    global asked
-    real, asked = _current, False
+    """This process passes for a worker, until its code asks which one. That raises NeedsWorker."""
+    global _is_pretending
+    real = _current
     try:
         publish(info, watch_framework=True)
+        _is_pretending = True
         yield
     finally:
+        _is_pretending = False
         publish(real, watch_framework=False)

@@ -99,9 +99,8 @@ class SamplerSource(Source):
             previous = opening.previous.left_at() if opening.previous else Mark()
             cursor.start(start, opening.loaded.position.mark if opening.loaded else previous)
         elif not same:
-            what = "it goes on from an earlier state" if mark.anchor.batches else "the epoch starts anew"
-            warn(_UNREPEATABLE.format(f"{what}, and some samples come twice"))
-            cursor.back_to(mark.anchor)
+            warn(_UNREPEATABLE.format("the epoch starts anew, and some samples may come twice"))
+            cursor.start_over(mark.anchor)
             ahead = []
         carries = samplers.generators or samplers.owner is not None or samplers.epoch is not None
         kind = UndoingOrder if cursor.log.repeatable and carries else SamplerOrder

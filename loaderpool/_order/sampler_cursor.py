@@ -55,13 +55,27 @@ class SamplerCursor(Cursor):
         with self._samplers.keeping_epoch():
             super()._put_back(anchor)
 
-    def back_to(self, anchor: Anchor) -> None:
+    def _back_to(self, anchor: Anchor) -> None:
         if not anchor.batches:
             self._put_back(anchor)
         self._open(anchor)
 
+    def start_over(self, anchor: Anchor) -> None:
+        """Begins the anchor's pass again, with the sampler's state as of the anchor."""
+        self._back_to(Anchor(anchor.snapshot, anchor.start, broken_off=True) if anchor.batches else anchor)
+
+    def _go_on_at(self, anchor: Anchor) -> bool:
+        return super()._go_on_at(anchor._replace(earlier=None) if anchor.drew else anchor)
+
     def _repeat(self, mark: Mark) -> bool:
-        self.back_to(mark.anchor)
+        """A sampler's state may leave out its position or its shuffle. Reading from the start may then still serve."""
+        self._back_to(mark.anchor)
+        if (same := self._read_up_to(mark)) or not mark.anchor.batches:
+            return same
+        self.start_over(mark.anchor)
+        return self._read_up_to(mark)
+
+    def _read_up_to(self, mark: Mark) -> bool:
         size = (mark.anchor.start and mark.anchor.start.batch_size) or 1
         # By places where we group the indices, since the batches may have grown in mid-epoch.
         while self.mark.batches < mark.batches if self._inputs.grouper is None else self.mark.place < mark.place:
@@ -98,6 +112,7 @@ class SamplerCursor(Cursor):
         # A batch that drew from a global generator can be read again only with a seed, and only from the start.
         drew = bool(draws) and draws != generators.fingerprint()
         self._draws_as_it_goes |= drew and not first and self.log.repeatable
+        self._drew = drew and not first
         if self.stateful and self.end is None and anchors:
             if self._draws_as_it_goes or (drew and self.log.repeatable):
                 mark = mark._replace(anchor=self._first_anchor)

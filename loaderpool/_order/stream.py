@@ -10,7 +10,8 @@ from .source import EpochOrder, Inputs, LogMaker, Opening, Source
 
 _ANEW = (
     "The stream didn't give the items that it gave before the state was saved, so the epoch starts anew and some may "
-    "come twice. To resume in its middle, seed its shuffle, or give it state_dict() and load_state_dict()."
+    "come twice. To resume in its middle, pass seed and let nothing else vary its order or its items, or give it "
+    "state_dict() and load_state_dict()."
 )
 
 

@@ -1,7 +1,7 @@
 """Keeps tasks in flight and delivers their batches: the iterator, the pipeline under it, and its supervisor."""
 
 from . import forks
-from .history import BatchInfo, EpochRecord, History, settings_of
+from .history import BatchInfo, EpochRecord, History, settings_of, shown_epoch
 from .iterator import Iterator
 from .locked_memory import LockStage
 from .plan import BetweenIterators, Plan

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from loaderpool._common import Mark, Task, WorkerDiedError, add_note, wording
+from loaderpool._common import Mark, Task, WorkerDiedError, add_note, stateful, wording
 from loaderpool._order import OpenEpoch, Source
 
 _MOST_RUNS = 1000
@@ -30,6 +30,10 @@ def settings_of(source: Source, seed: int | None, size: int | None) -> dict[str,
         "the batch size": source.options.batch_size,
         "the rank": source.seed_rank,
     }
+
+
+def shown_epoch(dataset: Any) -> int | None:
+    return stateful.epoch_of(dataset) if hasattr(dataset, "set_epoch") else None
 
 
 class EpochRecord(NamedTuple):
@@ -62,10 +66,11 @@ class History:
     def begin(self, epoch: OpenEpoch) -> None:
         if not (epoch.seeds.repeatable and epoch.source.has_indices):  # nothing can be replayed
             return
-        number, self.dataset_epoch = epoch.upcoming.epoch, epoch.dataset_epoch
+        number, shown = epoch.upcoming.epoch, shown_epoch(epoch.source.dataset)
+        self.dataset_epoch = told = epoch.dataset_epoch if shown is None else shown
         start = epoch.upcoming.resumed.position.mark if epoch.upcoming.resumed else Mark()
         settings = settings_of(epoch.source, epoch.randomness.seed, epoch.size)
-        record = EpochRecord(settings, Mark(*start[:2]), _OWN if epoch.dataset_epoch == number else epoch.dataset_epoch)
+        record = EpochRecord(settings, Mark(*start[:2]), _OWN if told == number else told)
         last = self._runs[-1] if self._runs else None
         if last is not None and last.record == record and last.epochs.start <= number <= last.epochs.stop:
             self._runs[-1] = _Run(range(last.epochs.start, max(last.epochs.stop, number + 1)), record)

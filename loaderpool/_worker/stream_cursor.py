@@ -16,6 +16,7 @@ from .stream_draws import States, StreamDraws
 Add = Callable[[Any], object]
 
 _FIRST_ITEMS, _LATER_ITEMS = 16, 4  # of a batch, that its check covers
+_TRIAL_ITEMS = 256
 _CHECK_SECONDS = 60e-6  # roughly, beside the digests
 _UNSURE = (
     "The stream raised before the state was saved, but not as it was read again, so it may resume an item early or "
@@ -62,7 +63,10 @@ class StreamCursor(Cursor):
         if mark.batches:
             self._draws.take_start(mark.checks[0].before if mark.checks else {})
             self._before_first = next((check.before for check in mark.checks if check.number == 1), {})
-            if same := self.seek(mark, goes_on=True):
+            same = self.seek(mark, goes_on=True)
+            if same and self._draws.were_shared and not mark.anchor.batches:
+                same = not self._do_draws_choose(mark) and self.seek(mark, goes_on=True)
+            if same:
                 self.batches, self.anew = mark.batches, None
             else:
                 self._fall_back(mark)
@@ -73,6 +77,25 @@ class StreamCursor(Cursor):
             self._open(mark.anchor._replace(earlier=None))
             self.anew = None
         self.mark, self._held = self.mark._replace(failures=()), []  # the loop keeps those, and is sent each once
+
+    def _do_draws_choose(self, mark: Mark) -> bool:
+        """Whether its draws decide which items come later, as a shuffle buffer's do, and not just augment each.
+
+        It matters where the loop drew from the same generator, since only the checked batches can then have the
+        numbers that they had, and they show little of a large buffer.
+        """
+        seen = []
+        for seed in range(2):
+            self._open_from_start(mark.anchor)
+            self.items()
+            self._draws.replay(self._before_first, is_first=True)
+            self._read(1, id)
+            self._draws.seed(seed)
+            self._read(min(mark.batches * self._size, _TRIAL_ITEMS) - 1, id)
+            self._draws.seed(2)
+            seen.append(digests := list[int]())
+            self._read(4 * _TRIAL_ITEMS, lambda item: digests.append(digest.of_item(item)))
+        return seen[0] != seen[1]
 
     def _fall_back(self, mark: Mark) -> None:
         """A repeat is better than a loss."""
@@ -86,7 +109,7 @@ class StreamCursor(Cursor):
             self._open(mark.anchor._replace(batches=mark.batches, earlier=None))
             self.mark, self.anew, self.changed = self.mark._replace(checks=mark.checks[:2]), None, True
             return
-        self.anew = self.anew or Anew.OTHER_ITEMS
+        self.anew, self.warnings = self.anew or Anew.OTHER_ITEMS, []
         if self._held:  # these may never come again
             self._put_in_front(self._held)
             self.batches = 0
@@ -124,6 +147,11 @@ class StreamCursor(Cursor):
             return
         self._may_be_spent = not anchor.broken_off
         super()._put_back(anchor) if anchor.broken_off else self._load_owner(anchor.snapshot)
+
+    def _go_on_at(self, anchor: Anchor) -> bool:
+        """The first read after a load has the random numbers of a pass's first, so one that draws had better be old."""
+        super()._go_on_at(anchor if anchor.drew else anchor._replace(earlier=None))
+        return True
 
     def _repeat(self, mark: Mark) -> bool:
         """The first read after a load also starts the stream over, and may draw for that, for its items, or both."""
@@ -171,7 +199,8 @@ class StreamCursor(Cursor):
             drew_more = (
                 restarts and not self._as_first and check.after != self._draws.digest(before, self._draws.states())
             )
-            if drew_more or check.digest not in (None, digest.of_item(self._digests)):
+            differs = check.digest not in (None, digest.of_item(self._digests))
+            if drew_more or (differs and not (self._has_own_anchor and self._as_first)):  # there the state decides
                 return False
             self._held = []
         if builder is not None:
@@ -238,13 +267,14 @@ class StreamCursor(Cursor):
         self._begin_batch()
         if self.stateful:
             return self._read_with_state(add, wanted, first, prepare)
-        is_round = not self.batches & (self.batches - 1)
-        if is_round or wanted or not self.mark.checks or self._has_time:
+        # Whatever the time, the latest check is never more than an eighth of the pass behind.
+        lowest_bit = self.batches & -self.batches
+        if self.batches < 16 * lowest_bit or wanted or not self.mark.checks or self._has_time:
             before = self._draws.states()
             prepare()
             if taken := self._read(self._size, self._digesting(add)):
                 self._add_check(before, self._draws.states(), lasts=False)
-                self._has_spare_check &= not is_round or bool(self.mark.checks[-1].before)
+                self._has_spare_check &= self.batches != lowest_bit or bool(self.mark.checks[-1].before)
             self._cost = _CHECK_SECONDS
             return taken
         prepare()

@@ -1,6 +1,7 @@
 """The generators that a stream may draw from, so that it can be read again with the numbers that it had."""
 
 import marshal
+import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import Draws, Snapshot, generators
+from loaderpool._common import Draws, Snapshot, framework, generators
 
 States = dict[str, Any]  # by generator
 
@@ -22,7 +23,9 @@ class StreamDraws:
         self._own, self._seeded, self.shared = own, seeded, shared
         self._found = self._at_start = self.states()
         self._saved_start: States = {}  # from the run that this one resumes
-        self._disturbed: set[str] = set()
+        self._disturbed: set[str] = set()  # by the loop, in that run
+        self._replayed: States = {}
+        self.were_shared = False  # the stream has drawn from one of those too
 
     def states(self) -> States:
         return {name: each.get() for name, each in generators.global_generators().items()} | {"rng": self._own.get()}
@@ -62,7 +65,15 @@ class StreamDraws:
     def replay(self, draws: Draws, is_first: bool) -> None:
         states, now = self._as_recorded(draws), self.states()
         self._disturbed |= {name for name in states if not is_first and name != "rng" and states[name] != now.get(name)}
+        self.were_shared |= self.shared and any(now.get(name) != self._replayed.get(name) for name in self._disturbed)
+        self._replayed = now | states
         self._set(states)
+
+    @staticmethod
+    def seed(number: int) -> None:
+        random.seed(number)
+        np.random.seed(number)
+        framework().seed(number)
 
     def restart(self) -> None:
         self._set(self._found)

@@ -105,6 +105,10 @@ def test_replay_refuses_a_dataset_that_has_changed():
     with pytest.raises(ValueError, match="epoch 0 then"):
         loader.replay(0, 0)
     dataset.set_epoch(0)
+    list(untold := Loader(dataset, 2)), dataset.set_epoch(1)
+    with pytest.raises(ValueError, match="epoch 0 then"):
+        untold.replay(0, 0)
+    dataset.set_epoch(0)
     assert loader.replay(0, 0).tolist() == [0, 0]
     dataset.size += 1
     with pytest.raises(ValueError, match="length was 4"):
@@ -177,6 +181,9 @@ def test_replay_is_exact_or_refuses_if_the_dataset_asks_for_its_worker():
     with pytest.raises(ValueError, match="depends on which worker"):
         Loader(Made(4, lambda _: get_worker_info().id), 2, num_workers=2).replay(0, 1)
     assert get_worker_info() is None
+    with pytest.raises(ValueError, match="depends on which worker"):
+        kept = {}
+        Loader(Made(4, lambda _: kept.setdefault("id", get_worker_info().id)), 2, num_workers=2).replay(0, 1)
 
 
 def test_a_crash_says_how_to_replay_its_batch():

@@ -147,8 +147,8 @@ def test_a_stream_resumes_past_a_batch_that_raised(workers, batch_size, uses_ite
     if uses_item or fails_again:
         assert flat(again) == flat(iterator)
     else:
-        with pytest.warns(UserWarning, match="an item early or late"):
-            list(again)
+        with pytest.warns(UserWarning, match="starts anew"):
+            assert flat(again) == list(range(24))
 
 
 @pytest.mark.fork

@@ -104,6 +104,10 @@ def test_an_items_digest_follows_its_values_alone(wrap):
     assert digest.of_item(wrap(3)) == digest.of_item(wrap(3)) != digest.of_item(wrap(4))
 
 
+def test_a_webdataset_sample_is_the_same_wherever_its_shard_lies():
+    assert digest.of_item({"__key__": "a", "__url__": "/one"}) == digest.of_item({"__key__": "a", "__url__": "/other"})
+
+
 class Holds(kinds.OwnIterator):
     def __init__(self, value=None):
         self.value = value

@@ -9,6 +9,7 @@ import random
 import signal
 from pathlib import Path
 
+import numpy as np
 import pandas
 import pyarrow
 import pytest
@@ -350,3 +351,59 @@ def test_a_digest_tells_other_libraries_items_apart_and_decodes_nothing():
     for make in kinds:
         assert digest.of_item(make(3)) == digest.of_item(make(3)) != digest.of_item(make(4))
     assert digest.of_item(image := lazy(3)) and image.tile
+
+
+def test_a_large_shuffle_buffer_that_shares_the_loops_generator_loses_nothing():
+    class Large(stock.IterableDataset):
+        def __iter__(self):
+            buffer = list(range(1000))
+            for item in range(1000, 1500):
+                yield buffer[slot := int(torch.randint(1000, ()))]
+                buffer[slot] = item
+            yield from buffer
+
+    for steps in range(2, 8):
+        loader, resumed = DataLoader(Large(), 8), DataLoader(Large(), 8)
+        [torch.rand(3) for _ in itertools.islice(loader, steps)]
+        resumed.load_state_dict(loader.state_dict())
+        with pytest.warns(UserWarning, match="starts anew"):
+            assert sorted(flat(resumed)) == list(range(1500))
+
+
+class Permuting:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(10).tolist())
+
+
+class OnlyItsEpoch(stock.DistributedSampler):
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "order",
+    [
+        lambda: {"batch_sampler": stateful.BatchSampler(Permuting(), 3, False)},
+        lambda: {"batch_sampler": stateful.BatchSampler(stock.RandomSampler(range(10)), 3, False)},
+        lambda: {"sampler": OnlyItsEpoch(range(10), 1, 0), "batch_size": 3},
+    ],
+)
+@pytest.mark.sweep(3)
+def test_a_sampler_whose_state_leaves_something_out_is_read_from_the_start(order, workers, seed):
+    def make():
+        return DataLoader(Made(10), seed=seed, num_workers=workers, **order())
+
+    loader = make()
+    list(loader)
+    states, batches = zip(*((loader.state_dict(), batch.tolist()) for batch in loader))
+    for steps, state in enumerate(states[:-1], 1):
+        (resumed := make()).load_state_dict(state)
+        assert [batch.tolist() for batch in resumed] == list(batches[steps:])
