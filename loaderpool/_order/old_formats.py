@@ -100,9 +100,12 @@ def _mark(f: Fields) -> Mark:
         can_repeat = f["mode"] == "keyed" and any(mark.digest) and anchor.snapshot is None
         return mark.to_the_end() if can_repeat else mark._replace(anchor=anchor, ended=True)
     anchor = _anchor(f["snapshot"], f["snapshot_at"], start)
-    mark = mark._replace(
-        anchor=anchor if anchor.snapshot else _anchor(wrapped("iter/", "first/", "now/"), between, start)
-    )
+    from_start = mark._replace(anchor=_anchor(wrapped("iter/", "first/", "now/"), between, start))
+    if anchor.snapshot is None:
+        anchor = from_start.anchor
+    elif start is not None and any(mark.digest) and "iterable" not in anchor.snapshot.value():
+        anchor = anchor._replace(earlier=from_start)  # with only the iterator's state, the pass's start is known too
+    mark = mark._replace(anchor=anchor).trimmed()
     return mark.to_the_end() if f["finished"] and start is not None else mark
 
 

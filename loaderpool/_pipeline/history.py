@@ -24,12 +24,19 @@ class BatchInfo:
 
 def settings_of(source: Source, seed: int | None, size: int | None) -> dict[str, Any]:
     """What decides an epoch's batches, of that which can be changed."""
-    return {
+    dataset = source.dataset
+    settings = {
         "the dataset's length": size,
         "the seed": seed,
         "the batch size": source.options.batch_size,
         "the rank": source.seed_rank,
     }
+    if hasattr(dataset, "set_epoch") and shown_epoch(dataset) is None:  # any of its numbers may be its epoch
+        numbers = {
+            name: value for name, value in getattr(dataset, "__dict__", {}).items() if type(value) in (int, float)
+        }
+        settings["the dataset's numbers"] = numbers
+    return settings
 
 
 def shown_epoch(dataset: Any) -> int | None:

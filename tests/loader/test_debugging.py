@@ -92,6 +92,18 @@ def test_with_a_sampler_only_the_last_batch_is_known():
         loader.replay(0, 0)
 
 
+def test_replay_refuses_a_dataset_whose_own_set_epoch_was_called_since():
+    class Hiding(Made):
+        def set_epoch(self, epoch):
+            self.make, self._epoch = lambda _: epoch, epoch
+
+    loader = Loader(dataset := Hiding(4), 2)
+    batches = [(dataset.set_epoch(epoch), list(loader))[1] for epoch in range(2)]
+    assert_same(loader.replay(1, 1), batches[1][1])
+    with pytest.raises(ValueError, match="In epoch 0 the dataset's"):
+        loader.replay(0, 1)
+
+
 def test_replay_refuses_a_dataset_that_has_changed():
     class Staged(Made):
         epoch = 0
