@@ -149,8 +149,12 @@ class Cursor(ABC):
         return bool(self._holders)
 
     @property
+    def _time_to_spare_at(self) -> float:
+        return self._started + (self._spent + self._cost) / _SHARE_OF_TIME
+
+    @property
     def _has_time(self) -> bool:
-        return self._spent + self._cost <= _SHARE_OF_TIME * (perf_counter() - self._started)
+        return perf_counter() >= self._time_to_spare_at
 
     def _anchor_at(self, mark: Mark) -> Anchor:
         snapshot = self._take(self._holders)

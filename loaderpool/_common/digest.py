@@ -75,21 +75,29 @@ def of_item(item: Any, depth: int = 0) -> int:
 
     It runs none of the item's own code, so what is decoded or read lazily stays so.
     """
-    with ignoring(Exception):
+    try:
         if (data := _bytes_of(item)) is not None:
             return zlib.crc32(_spread(data, 8 * _ELEMENTS), len(data))
         if depth == _DEPTH:
             return 0
         if isinstance(item, list | tuple | np.ndarray):
             parts = _spread(item.reshape(-1) if isinstance(item, np.ndarray) else item, _PARTS)
-            return _crc([len(item), *(of_item(part, depth + 1) for part in parts)], 0)
+            return of_numbers([len(item), *(of_item(part, depth + 1) for part in parts)])
         if Known.PANDAS.includes(item):
             return of_item(item.head().to_numpy(), depth)
         return sum(of_item(part, depth + 1) for part in _unordered_parts(item)) % 2**32
-    return 0
+    except Exception as error:
+        raise_if_from_handler(error)
+        return 0
+
+
+def of_numbers(numbers: list[int]) -> int:
+    return _crc(numbers, 0)
 
 
 def _bytes_of(item: Any) -> bytes | bytearray | None:
+    if type(item) is int:
+        return b"%d" % item
     if isinstance(item, bytes | bytearray):
         return item
     if isinstance(item, np.ndarray | np.generic):

@@ -40,7 +40,7 @@ class SamplerChain(list[Any]):
         """The outermost that has a state of its own, or None."""
         return next(filter(stateful.has_state, self), None)
 
-    @property
+    @cached_property
     def generators(self) -> dict[str, Access]:
         """Their own. They are counted from the innermost sampler, since frameworks add wrappers."""
         return {

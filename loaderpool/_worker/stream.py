@@ -93,18 +93,19 @@ class StreamFetcher(Fetcher):
         if cursor.warnings or cursor.anew:
             self.note().warnings += cursor.warnings
             self.note().anew, cursor.anew, cursor.warnings = cursor.anew, None, []
-        if self._reserve is None and cursor.stateful:
+        if is_live := self._reserve is None and cursor.stateful:
             self.note().live = cursor
         builder = self._builder()
         try:
-            self.samples = cursor.read(builder.add, task.wants_snapshot, self._identify_item_after_failure)
+            follows_failure = self._failure is not None and self._failure[::2] == (cursor.batches, 0)
+            prepare = self._identify_item_after_failure if follows_failure else None
+            self.samples = cursor.read(builder.add, task.wants_snapshot, prepare)
             if self.samples < self._size:
                 cursor.end(carries_over=self._options.keeps_dataset and self.is_worker)
                 self.close()
                 if not self.samples or self._options.drop_last:
                     raise StreamEnded
-            elif cursor.stateful:
-                cursor.resting = self._reserve is None
+            cursor.resting = is_live and self._cursor is not None
             return self._collate(builder)
         except (StreamEnded, Abandoned):
             raise
@@ -137,6 +138,6 @@ class StreamFetcher(Fetcher):
         self.note().failures.append(failure)
 
     def _identify_item_after_failure(self) -> None:
-        if self._failure is not None and self._failure[::2] == (self._number - 1, 0) and self._cursor is not None:
-            self._lane.taken = 0
-            self._report_failure((*self._failure[:2], self._cursor.digest_of_next()))
+        assert self._failure is not None and self._cursor is not None
+        self._lane.taken = 0
+        self._report_failure((*self._failure[:2], self._cursor.digest_of_next()))

@@ -52,7 +52,8 @@ class StreamCursor(Cursor):
         self._held: list[Any] = []  # the first batch, until it has passed its check
         self._digests: list[int] = []
         self._before_first: Draws = {}
-        self.batches = 0
+        self.batches = self._next_check = 0
+        self._check_due = 0.0
         self.changed = False  # `mark` has more that is new than its count
         self.warnings: list[str] = []
         self.anew: Anew | None = None
@@ -199,7 +200,7 @@ class StreamCursor(Cursor):
             drew_more = (
                 restarts and not self._as_first and check.after != self._draws.digest(before, self._draws.states())
             )
-            differs = check.digest not in (None, digest.of_item(self._digests))
+            differs = check.digest not in (None, digest.of_numbers(self._digests))
             if drew_more or (differs and not (self._has_own_anchor and self._as_first)):  # there the state decides
                 return False
             self._held = []
@@ -261,24 +262,27 @@ class StreamCursor(Cursor):
 
         return digest_and_add
 
-    def read(self, add: Add, wanted: bool, prepare: Callable[[], object]) -> int:
+    def read(self, add: Add, wanted: bool, prepare: Callable[[], object] | None) -> int:
         """Gives one batch's items to `add`, and returns their number. `wanted` says that states are being taken."""
+        number = self.batches + 1
+        if number < self._next_check and not (wanted or prepare) and perf_counter() < self._check_due:
+            self.batches = number
+            self._reader.start_batch(number, number)
+            return self._reader.read_run(self._items, self._size, add)
         self.resting, first = False, self._unread
         self._begin_batch()
         if self.stateful:
-            return self._read_with_state(add, wanted, first, prepare)
-        # Whatever the time, the latest check is never more than an eighth of the pass behind.
-        lowest_bit = self.batches & -self.batches
-        if self.batches < 16 * lowest_bit or wanted or not self.mark.checks or self._has_time:
-            before = self._draws.states()
+            return self._read_with_state(add, wanted, first, prepare or tuple)
+        before = self._draws.states()
+        if prepare is not None:
             prepare()
-            if taken := self._read(self._size, self._digesting(add)):
-                self._add_check(before, self._draws.states(), lasts=False)
-                self._has_spare_check &= self.batches != lowest_bit or bool(self.mark.checks[-1].before)
-            self._cost = _CHECK_SECONDS
-            return taken
-        prepare()
-        return self._read(self._size, add)
+        if taken := self._read(self._size, self._digesting(add)):
+            self._add_check(before, self._draws.states(), lasts=False)
+            self._has_spare_check &= bool(number & (number - 1) or self.mark.checks[-1].before)
+            # Whatever the time, the latest check is never more than an eighth of the pass behind.
+            step = 1 << max(number.bit_length() - 4, 0)
+            self._next_check, self._check_due = (number // step + 1) * step, self._time_to_spare_at
+        return taken
 
     def _read_with_state(self, add: Add, wanted: bool, first: bool, prepare: Callable[[], object]) -> int:
         """A batch that drew is read again with its check's generators. After a small state it gets an anchor too."""
@@ -307,7 +311,7 @@ class StreamCursor(Cursor):
     def _add_check(self, before: States, after: States, lasts: bool) -> None:
         """It takes the place of the latest one, unless that `lasts` or is the first."""
         start, *kept = self.mark.checks[: -1 if self._has_spare_check else None] or [Check(0, None, {}, 0)]
-        draws, items = self._draws, digest.of_item(self._digests)
+        draws, items = self._draws, digest.of_numbers(self._digests)
         checks = start._replace(before=draws.record_start(after, start.before)), *kept
         new = Check(self.batches, items, draws.record(before), draws.digest(before, after))
         self._has_spare_check, self._spent = bool(kept) and not lasts, self._spent + _CHECK_SECONDS

@@ -102,7 +102,7 @@ def test_runs_restart_wherever_they_would_with_torchs_loader(run_ranks):
         # Checkpoints of earlier releases. An unsized loader's were one batch ahead.
         stored = dict(map=lambda: DataLoader(range(12), 2, True, seed=0))
         stored.update(stream=lambda: DataLoader(Numbers(), 2, seed=0))
-        for version in 1, 2:
+        for version in 1, 2, 3:
             for name, make in stored.items():
                 path = f"{FIXTURES}/lightning_{{name}}_v{{version}}.ckpt"
                 assert fit(make, checkpoint=path, max_epochs=3) == fit(make, max_epochs=3)[8:], path

@@ -21,7 +21,7 @@ DRAWS = {"random": random.random, "numpy": np.random.random, "rng": lambda: load
 
 @pytest.fixture(autouse=True)
 def _no_time_to_spare(monkeypatch):
-    monkeypatch.setattr(cursor, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(cursor, "_SHARE_OF_TIME", 1e-12)
 
 
 class Buffer:

@@ -265,7 +265,7 @@ def test_stored_states_still_load(name, version):
 
 @pytest.mark.filterwarnings("ignore:.*never asks which worker")
 @pytest.mark.parametrize("name", stored.NAMES)
-@pytest.mark.parametrize("version", [2])
+@pytest.mark.parametrize("version", [2, 3])
 def test_stored_states_of_every_kind_give_what_they_gave(name, version):
     for moment, saved in zip(stored.MOMENTS, stored_in(f"kinds_v{version}.json")[name], strict=True):
         assert stored.after_loading(name, saved["state"], None) == saved["rest"], moment

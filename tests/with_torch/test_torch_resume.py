@@ -170,7 +170,7 @@ def test_a_version_1_stock_state_still_loads():
 
 
 @pytest.mark.parametrize("name", stored_stock.OPTIONS)
-@pytest.mark.parametrize("version", [2])
+@pytest.mark.parametrize("version", [2, 3])
 def test_stored_stock_states_give_what_they_gave(name, version):
     for saved in json.loads((Path(__file__).parents[1] / f"fixtures/stock_states_v{version}.json").read_text())[name]:
         assert stored_stock.after_loading(name, saved["state"]) == saved["rest"]
