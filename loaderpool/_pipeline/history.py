@@ -25,7 +25,7 @@ class BatchInfo:
 def settings_of(source: Source, seed: int | None, size: int | None) -> dict[str, Any]:
     """What decides an epoch's batches, of that which can be changed."""
     dataset = source.dataset
-    settings = {
+    settings: dict[str, Any] = {
         "the dataset's length": size,
         "the seed": seed,
         "the batch size": source.options.batch_size,
