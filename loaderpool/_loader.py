@@ -128,7 +128,7 @@ class Loader(LoaderBase):
             raise TypeError(f"dataset needs __len__ unless a sampler is given, and {type(dataset).__name__} has none")
         if divides(shard) and not own_order:
             raise ValueError("shard can't be used with a sampler, a batch_sampler, a stream or a Feed, except (0, 1)")
-        if divides(shard) and shuffle and seed is None:
+        if shard is not None and shuffle and seed is None:
             raise ValueError("shard with shuffle=True needs a seed, the same on every rank")
 
         vars(self).update(vars(options))

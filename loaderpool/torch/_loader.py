@@ -210,7 +210,7 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         if generator is not None and seed is not None:
             raise ValueError("seed option is mutually exclusive with generator: the seed decides every draw")
         if shard is not None:
-            if divides(shard):
+            if divides(shard) or (indexed and sampler is None and batch_sampler is None):
                 sampler, shuffle = _check_shard(options, indexed, sampler, batch_sampler, shuffle)
             self._lp_shard = resolve_shard(shard, load_framework().distributed_rank())
         self._lp_device, self._lp_cluster = check_device(device), check_cluster(cluster, num_workers)
