@@ -56,10 +56,8 @@ def replay(plan: Plan, history: History, epoch: int, number: int) -> Any:
         raise ValueError("replay needs a loader with a seed: without one, a batch's draws depend on those before it")
     if not source.has_indices:
         raise ValueError("replay needs a map-style dataset: a stream can be read only once, and in order")
-    task, options = (
-        _find_task(plan, history, epoch, number),
-        replace(source.options, threads_per_worker=1, shortcuts=False),
-    )
+    task = _find_task(plan, history, epoch, number)
+    options = replace(source.options, threads_per_worker=1, shortcuts=False)
     spec = WorkerSpec(0, source.role, source.dataset, options, source.inputs.batched, plan.needs_framework)
     start = EpochStart(source.seeds(seed, epoch), options.followed())
     if not options.num_workers:
@@ -71,7 +69,8 @@ def replay(plan: Plan, history: History, epoch: int, number: int) -> Any:
     # Any worker may have made it, and a persistent one was set up with an earlier epoch's seeds.
     setups = [start, replace(start, seeds=source.seeds(seed, epoch + 1))][: 1 + options.persistent_workers]
     first, *others = (batch for setup in setups for batch in _make_in_workers(plan, spec, [setup, start], task))
-    if any(_contents(other) != _contents(first) for other in others):
+    expected = _contents(first)
+    if any(_contents(other) != expected for other in others):
         raise ValueError(_INEXACT.format("depends on which worker makes it, or on what that has made before"))
     return first
 

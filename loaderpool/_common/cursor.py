@@ -15,7 +15,6 @@ from typing import Any
 from . import plain
 from .errors import raise_if_from_handler
 from .generators import preserved
-from .libraries import Known
 from .marks import Anchor, Mark, Snapshot
 from .stateful import has_state
 
@@ -106,11 +105,6 @@ class Cursor(ABC):
             # islice() and a for loop would call its __iter__ again, which may start it over.
             self._items = items if type(items).__module__ == "builtins" else map(next, repeat(items))
         return self._items
-
-    def _after_first_read(self) -> None:
-        # A Hugging Face stream would start from the loaded state again in every later pass.
-        if self._loaded and Known.STREAM.includes(self._iterable):
-            self._iterable._starting_state_dict = None
 
     def _put_back(self, anchor: Anchor) -> None:
         """Gives the owner the anchor's state for a new pass, where no reads are known that lead to it.

@@ -91,6 +91,9 @@ class Framework:
         """With the number of ranks, if this process is in a group."""
         return None
 
+    def rank_and_count(self) -> tuple[int, int]:
+        return self.distributed_rank() or (0, 1)
+
     def rank_in(self, sampler: Any) -> int | None:
         """If it is one of the samplers that are known to deal one order out to the ranks."""
         return None

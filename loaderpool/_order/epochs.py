@@ -76,9 +76,8 @@ class EpochCounter:
 
         known = position.next_sampler_epoch, counted_to, loaded.sampler_epoch
         epoch = restored(next((each for each in known if each is not None), None), self.sampler_epoch(samplers))
-        if (
-            samplers.hides_epoch and (epoch or 0) > loaded.following
-        ):  # format 2 may have another number of the sampler's
+        # Format 2 may have another number of the sampler's.
+        if samplers.hides_epoch and (epoch or 0) > loaded.following:
             epoch = None
         # A loop may start again at the finished epoch. Its set_epoch is only seen if we haven't set that number.
         names_it = loaded.sampler_counts and epoch == loaded.sampler_epoch and not samplers.hides_epoch

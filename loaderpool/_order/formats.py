@@ -15,7 +15,7 @@ from loaderpool._common import Anchor, Check, Draws, Mark, Snapshot, Start, fram
 
 from . import old_formats
 from .checkpoint import Checkpoint, Identity, Position
-from .old_formats import WAY_OUT, clean
+from .old_formats import BAD_CHECKSUM, WAY_OUT, clean, require_keys
 
 VERSION = 3
 
@@ -32,7 +32,7 @@ def _with_checksum(body: str) -> str:
 
 
 def to_dict(checkpoint: Checkpoint) -> dict[str, Any]:
-    text, (rank, ranks) = _with_checksum(_ENCODER.encode(checkpoint)), framework().distributed_rank() or (0, 1)
+    text, (rank, ranks) = _with_checksum(_ENCODER.encode(checkpoint)), framework().rank_and_count()
     return {"version": VERSION, "ranks": ranks, "state": text} | ({f"rank {rank}": text} if ranks > 1 else {})
 
 
@@ -75,12 +75,11 @@ def from_dict(saved: Any) -> Checkpoint:
             f"The state has version {show(version)}, and this loaderpool reads up to version {VERSION}. "
             "Upgrade loaderpool."
         )
-    if missing := [name for name in ("ranks", "state") if name not in saved]:
-        raise ValueError(f"The state is damaged: it lacks {', '.join(missing)}. {WAY_OUT}")
+    require_keys(saved, ("ranks", "state"))
     # On a rank that the saved run didn't have, a partial load leaves the rank's own key as the new loader gave it.
-    rank, ranks = (framework().distributed_rank() or (0, 1))[0], clean(saved["ranks"])
+    rank, ranks = framework().rank_and_count()[0], clean(saved["ranks"])
     has_own = isinstance(ranks, int) and ranks > max(rank, 1) and f"rank {rank}" in saved
     text = clean(saved[f"rank {rank}" if has_own else "state"])
     if not isinstance(text, str) or _with_checksum(text.partition(",")[2][:-1]) != text:
-        raise ValueError(f"The state is damaged or was edited: its checksum doesn't match. {WAY_OUT}")
+        raise ValueError(BAD_CHECKSUM)
     return _checkpoint(json.loads(text)[1])

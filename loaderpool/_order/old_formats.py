@@ -16,6 +16,7 @@ from .checkpoint import Checkpoint, Identity, Position
 Fields = dict[str, Any]
 
 WAY_OUT = "To go on without it, call set_epoch() instead of loading it."
+BAD_CHECKSUM = f"The state is damaged or was edited: its checksum doesn't match. {WAY_OUT}"
 _V1 = (
     "mode kind shuffle seed size sampler_size batch_size drop_last in_order num_workers rank world_size epoch "
     "sampler_epoch dataset_epoch finished spent next_sampler_epoch base_seed batches place digest ahead snapshot "
@@ -41,14 +42,18 @@ def clean(value: Any, depth: int = 0) -> Any:
     raise ValueError(f"The state is damaged: it holds {show(value)}. {WAY_OUT}")
 
 
-def read(saved: Mapping[str, Any], version: int) -> Checkpoint:
-    names = (*_SCHEMAS[version], "checksum")
+def require_keys(saved: Mapping[str, Any], names: tuple[str, ...]) -> None:
     if missing := [name for name in names if name not in saved]:
         raise ValueError(f"The state is damaged: it lacks {', '.join(missing)}. {WAY_OUT}")
+
+
+def read(saved: Mapping[str, Any], version: int) -> Checkpoint:
+    names = (*_SCHEMAS[version], "checksum")
+    require_keys(saved, names)
     fields = {name: clean(saved[name]) for name in names}
     fields["draws"] = clean(saved.get("draws", {}))  # torch.distributed.checkpoint drops an empty dict
     if not isinstance(fields["draws"], dict) or fields["checksum"] != _checksum(fields, version):
-        raise ValueError(f"The state is damaged or was edited: its checksum doesn't match. {WAY_OUT}")
+        raise ValueError(BAD_CHECKSUM)
     return _from_version_2(fields if version == 2 else _from_version_1(fields))
 
 

@@ -144,8 +144,8 @@ class Source(ABC):
         self.inputs = inputs
         self.dataset, self.options = inputs.dataset, inputs.options
         self.samplers = SamplerChain(inputs.sampler)
-        self.group = (not inputs.reads_for_all and framework().distributed_rank()) or (0, 1)
-        self.rank, self.world_size = (self.can_shard and inputs.shard) or self.group  # whose position this is
+        group = (0, 1) if inputs.reads_for_all else framework().rank_and_count()
+        self.rank, self.world_size = (self.can_shard and inputs.shard) or group  # whose position this is
 
     @property
     def seed_rank(self) -> int:

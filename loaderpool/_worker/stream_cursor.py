@@ -9,7 +9,20 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from loaderpool._batch import Builder
-from loaderpool._common import Anchor, Anew, Check, Cursor, Draws, Mark, Snapshot, digest, ignoring, stateful, tree
+from loaderpool._common import (
+    Anchor,
+    Anew,
+    Check,
+    Cursor,
+    Draws,
+    Known,
+    Mark,
+    Snapshot,
+    digest,
+    ignoring,
+    stateful,
+    tree,
+)
 
 from .stream_draws import States, StreamDraws
 
@@ -245,7 +258,9 @@ class StreamCursor(Cursor):
             return taken
         finally:
             self._may_be_spent = False
-            self._after_first_read()
+            # A Hugging Face stream would start from the loaded state again in every later pass.
+            if self._loaded and Known.STREAM.includes(self._iterable):
+                self._iterable._starting_state_dict = None
 
     def _digesting(self, add: Add, hold: bool = False) -> Add:
         """Before the batch is collated, and before the stream can reuse an item's memory."""

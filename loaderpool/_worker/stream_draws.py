@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import Draws, Snapshot, framework, generators
+from loaderpool._common import Access, Draws, Snapshot, framework, generators
 
 States = dict[str, Any]  # by generator
 
@@ -27,11 +27,14 @@ class StreamDraws:
         self._replayed: States = {}
         self.were_shared = False  # the stream has drawn from one of those too
 
+    def _generators(self) -> dict[str, Access]:
+        return generators.global_generators() | {"rng": self._own}
+
     def states(self) -> States:
-        return {name: each.get() for name, each in generators.global_generators().items()} | {"rng": self._own.get()}
+        return {name: access.get() for name, access in self._generators().items()}
 
     def _set(self, states: States) -> None:
-        for name, access in (generators.global_generators() | {"rng": self._own}).items():
+        for name, access in self._generators().items():
             if name in states:
                 access.set(states[name])
 
@@ -86,7 +89,7 @@ class StreamDraws:
     @contextmanager
     def standing_in(self, draws: Draws) -> Iterator[None]:
         states = self._as_recorded(draws)
-        loops = {name: state for name, state in self.states().items() if name in states.keys() - {"rng"}}
+        loops = {name: access.get() for name, access in generators.global_generators().items() if name in states}
         try:
             self._set(states)
             yield

@@ -17,7 +17,7 @@ _PART = 4 << 20  # the store refuses values of twice that
 
 
 def rank_and_count() -> tuple[int, int]:
-    return load_framework().distributed_rank() or (0, 1)
+    return load_framework().rank_and_count()
 
 
 def collect(topic: str, value: Any, seconds: float) -> list[Any]:
