@@ -34,7 +34,9 @@ MODULES = {
     "stack": ["copy"],
     "tables": ["copy", "gather"],
     "tasks": [],
+    "tripwire": [],
     "unshare": ["copy"],
+    "watches": ["copy"],
 }
 
 

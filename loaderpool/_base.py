@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -126,7 +127,9 @@ class LoaderBase:
         Without this call, each `iter()` is the next epoch. After `load_state_dict`, setting the `epoch` that the state
         is in keeps its position.
         """
-        self._lp_kept.tracker.counter.set_epoch(self._lp_samplers(), self.dataset, whole_number("epoch", epoch))
+        kept, epoch = self._lp_kept, whole_number("epoch", epoch)
+        with kept.telling_workers_too() if hasattr(self.dataset, "set_epoch") else nullcontext():
+            kept.tracker.counter.set_epoch(self._lp_samplers(), self.dataset, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as a small dict of JSON types, for `load_state_dict`.

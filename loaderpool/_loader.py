@@ -54,8 +54,8 @@ class Loader(LoaderBase):
                 ...
 
     Args:
-        dataset: An object with `__getitem__` and `__len__`, a stream with `__iter__`, or a `Feed`. Each worker
-            iterates its own copy of a stream, so split it with `get_worker_info()`.
+        dataset: An object with `__getitem__` and `__len__`, a stream with `__iter__`, or a `Feed`. For all workers
+            to share a stream, split it with `get_worker_info()`.
         batch_size: Samples in a batch. None gives single samples.
         shuffle: Whether each epoch has a new order.
         sampler: An iterable of indices, in place of `shuffle`.
@@ -68,7 +68,7 @@ class Loader(LoaderBase):
         worker_init_fn: Called in each worker with its id, after seeding.
         multiprocessing_context: "fork", "spawn", "forkserver" or a context. The default is multiprocessing's.
         prefetch_factor: Batches in the making for each worker, 2 unless given.
-        persistent_workers: Keeps the workers, with their copy of the dataset, between epochs.
+        persistent_workers: Keeps the workers between epochs, for as long as the dataset stays the same.
         in_order: False delivers batches as they finish.
         seed: Decides the order and the random numbers of each epoch, whatever `num_workers` is (a stream needs the
             same number). Given None, the loader picks one and keeps it as `seed`.
@@ -180,6 +180,7 @@ class Loader(LoaderBase):
         if (iterator := self._iterator) is None:
             iterator = self._iterator = Iterator(self._lp_kept, plan)
         else:
+            iterator = self._iterator = iterator._successor()
             iterator._restart(plan)
         return iterator
 

@@ -59,7 +59,7 @@ def replay(plan: Plan, history: History, epoch: int, number: int) -> Any:
     task = _find_task(plan, history, epoch, number)
     options = replace(source.options, threads_per_worker=1, shortcuts=False)
     spec = WorkerSpec(0, source.role, source.dataset, options, source.inputs.batched, plan.needs_framework)
-    start = EpochStart(source.seeds(seed, epoch), options.followed())
+    start = EpochStart(source.seeds(seed, epoch), options.followed(), replays=True)
     if not options.num_workers:
         return _make_here(spec, start, task)
     if options.worker_init_fn is None:
@@ -87,17 +87,18 @@ def _make_here(spec: WorkerSpec, start: EpochStart, task: Task) -> Any:
             pool.close()
         return _open(reply)
 
-    owned = OwnedGenerators(spec.roots, reseeded=True)
+    owned = OwnedGenerators(spec.roots)
+    before = owned.states()
     try:
-        batch, moves = make(), owned.moves()
+        batch, states = make(), owned.states()
         # Making it twice shows any state. A generator that is seeded for each sample ends where it ended before.
         differs = _contents(batch) != _contents(make())
-        if drawn_from := [path for path, move in owned.moves().items() if move != moves.get(path)]:
+        if drawn_from := owned.moved_since(states):
             raise ValueError(_INEXACT.format(_OWN_GENERATOR.format(drawn_from[0])))
         if differs:
             raise ValueError(_INEXACT.format("comes out differently each time. Draw from loaderpool.rng()"))
     finally:
-        owned.restore()
+        owned.restore(before)
     return batch
 
 
@@ -112,8 +113,8 @@ def _make_in_workers(plan: Plan, spec: WorkerSpec, starts: list[EpochStart], tas
             for worker in workers:
                 pool.submit(worker, _copy(task))
             for reply in wait_for_replies(pool, len(workers), spec.options.timeout):
-                if reply.notes and reply.notes.suspicions:
-                    raise ValueError(_INEXACT.format(_OWN_GENERATOR.format("a generator that the dataset owns")))
+                if reply.notes and reply.notes.drew_from:
+                    raise ValueError(_INEXACT.format(_OWN_GENERATOR.format(reply.notes.drew_from)))
                 yield _open(reply)
     finally:
         pool.close()

@@ -7,6 +7,7 @@ from .codec import decode, encode
 from .collate import default_collate, unchanged
 from .collator import Builder, Collator, Gatherer, Reserve
 from .exceptions import PackedError
+from .plain_data import dump_plain
 from .reuse import CarefulGatherer, Reuse
 from .shared_list import SharedList, classes_of_items, reduce_to_buffer
 from .shortcuts import choose_shortcut

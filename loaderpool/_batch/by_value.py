@@ -31,17 +31,17 @@ def _is_found_by_name(value: Any) -> bool:
         return False
 
 
-def dump_for_worker(value: Any, file: IO[bytes]) -> object:
+def dump_for_worker(value: Any, file: IO[bytes], reduce_first: Callable[[Any], Any]) -> object:
     """Keep the result until the worker has started. It holds temporaries whose descriptors are yet to be passed."""
-    pickler = make_pickler(file)
+    pickler = make_pickler(file, reduce_first)
     pickler.dump(value)
     pickler.dump(pickler.sent)  # which the pickler remembers, so these are only references
     return pickler
 
 
-def make_pickler(file: IO[bytes]) -> Any:
+def make_pickler(file: IO[bytes], reduce_first: Callable[[Any], Any]) -> Any:
     """For a process on this machine, which imports the main module and can be passed descriptors."""
-    return _pickler_class(cpython.FORKING_REDUCERS, _is_found_by_name, lambda value: NotImplemented)(file, 4)
+    return _pickler_class(cpython.FORKING_REDUCERS, _is_found_by_name, reduce_first)(file, 4)
 
 
 def make_remote_pickler(file: IO[bytes], reduce_first: Callable[[Any], Any], set_aside: Any = None) -> Any:

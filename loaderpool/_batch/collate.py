@@ -1,6 +1,6 @@
 """`default_collate`, and the rules that the native stacker falls back on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,7 +19,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     Arrays and numbers become NumPy arrays, tensors stay tensors, and strings stay as they are.
     """
     framework()  # which teaches the stacker its tensors
-    stacker = Stacker(Rules(NUMPY, errors.warn), len(batch))
+    stacker = Stacker(Rules(NUMPY), len(batch))
     for sample in batch:
         stacker.add(sample)
     return stacker.result()
@@ -84,6 +84,9 @@ def _first_difference(values: Sequence[Any], path: Path) -> tuple[Path, str, int
                 return (*path, key), "a value", row, "none"
         if found := _first_difference([value[key] for value in values], (*path, key)):
             return found
+    for row, value in enumerate(values if isinstance(first, Mapping) else ()):
+        for key in (key for key in value if key not in first):
+            return (*path, key), "no value", row, "one"
     return None
 
 
@@ -92,8 +95,7 @@ class Rules:
 
     rebuild = staticmethod(tree.rebuild)
 
-    def __init__(self, stacking: Stacking, warn: Callable[[str], None]) -> None:
-        self._warn, self._warned = warn, False
+    def __init__(self, stacking: Stacking) -> None:
         self._collate, self.to_tensors, self.spill_strided, _ = stacking
         self.customised: tuple[Any, ...] = ()  # types that only `general` may collate, just as they come
         self.indices: Sequence[Any] | None = None  # of the rows, for error messages
@@ -109,7 +111,7 @@ class Rules:
 
     def general(self, values: Sequence[Any], path: Path) -> Any:
         try:
-            result = self._collate(values)
+            return losses.widened(values, self._collate(values), self.customised)
         except (RuntimeError, ValueError, TypeError, KeyError, OverflowError) as error:
             if type(error).__module__ != "builtins" or len(error.args) != 1 or errors.from_signal_handler(error):
                 raise
@@ -122,25 +124,6 @@ class Rules:
                 f"Can't collate {wording.field_name(path)}.{detail} ({error}) Fix the samples, or set collate_fn.",
             )
             raise
-        if not (self._warned or type(values[0]) is str or isinstance(values[0], self.customised)):
-            loss = None
-            with ignoring(Exception):
-                loss = losses.find_loss(values, result, path)
-            self._report(loss)
-        return result
-
-    def on_more_keys(self, first: Any, other: Any, path: Path, row: int) -> None:
-        if not self._warned and (what := losses.dropped_key(first, other)):
-            self._report((path, row, what))
-
-    def _report(self, loss: losses.Loss | None) -> None:
-        if loss is not None:
-            self._warned, (path, row, what) = True, loss
-            field = f"{wording.field_name(path)} of " if path else ""
-            self._warn(
-                f"The default collation loses data: {field}{self._name(row)} {what}. Give all "
-                "samples the same keys and types, or set collate_fn."
-            )
 
     def _name(self, row: int) -> str:
         if self.indices is None:

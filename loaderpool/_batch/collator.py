@@ -37,12 +37,7 @@ class Collator:
     """Makes one worker's batches. `reserve` gives shared memory to stack into, and is None in the loop's process."""
 
     def __init__(
-        self,
-        collate_fn: Callable[[Any], Any],
-        batched: bool,
-        same_everywhere: bool,
-        reserve: Reserve,
-        warn: Callable[[str], None],
+        self, collate_fn: Callable[[Any], Any], batched: bool, same_everywhere: bool, reserve: Reserve
     ) -> None:
         self._collate_fn = framework().quicker(collate_fn)
         self.batched = batched
@@ -53,7 +48,7 @@ class Collator:
         theirs = framework().stacking(collate_fn, same_everywhere, in_worker=reserve is not None)
         self.stacking = (NUMPY if collate_fn is default_collate else theirs) if batched else None
         if self.stacking is not None:
-            self._rules, self._customised = Rules(self.stacking, warn), self.stacking.customised
+            self._rules, self._customised = Rules(self.stacking), self.stacking.customised
 
     def with_memory(self, reserve: Reserve) -> "Collator":
         twin = copy.copy(self)

@@ -3,6 +3,7 @@
 from loaderpool._native.tasks import Reply, Task
 
 from . import cpus, cpython, digest, errors, frameworks, generators, plain, stateful, tree, wording, worker_info
+from .as_sent import AsSent, forget_what_was_sent, note_writes
 from .checks import flag, whole_number
 from .cursor import Cursor
 from .errors import (
@@ -16,19 +17,33 @@ from .errors import (
     raise_if_from_handler,
     warn,
 )
-from .frameworks import Access, Framework, Parts, Shortcut, Stacking, Substitute, TableOf, framework, load_framework
+from .explorer import Explorer, Kind, Place, entries, find, is_special
+from .fingerprint import fingerprint, is_plain
+from .frameworks import (
+    Access,
+    Framework,
+    Generator,
+    Parts,
+    Shortcut,
+    Stacking,
+    Substitute,
+    TableOf,
+    framework,
+    load_framework,
+)
 from .generators import rng
 from .launchers import LAUNCHERS, SRUN
-from .libraries import Known
+from .libraries import FLAGS, Known
+from .mappings import SharedMappings
 from .marks import Anchor, Check, Draws, Mark, Snapshot, Start
 from .options import Options
-from .owned_generators import OwnedGenerators
+from .owned_generators import OwnedGenerators, as_generator, digest_of_state
 from .phases import Phase
 from .sample_files import file_noted, note_file
 from .seeds import SHUFFLE, KeyedSeeds, Seeder, Seeds
-from .stale import WorkersCopy
-from .tasks import Anew, EpochStart, Notes, Outcome, Role, WorkerSpec, discard
+from .tasks import Anew, Difference, EpochStart, Legacy, Notes, Outcome, Role, Unasked, Verdict, WorkerSpec, discard
 from .walk import variables_of
+from .watched import ABSENT, UNKNOWN, Change
 from .weak import WeakBag
 from .wording import show
 from .worker_info import get_worker_info

@@ -26,7 +26,6 @@ _NOT_THE_USERS = (
     "lightning.",
     "torch.optim.",
 )
-_MOST_EVIDENCE = 4096
 _MOST_WRAPPED = 16
 
 
@@ -119,19 +118,11 @@ class WarnOnce:
 
     def __init__(self) -> None:
         self._said: set[str] = set()
-        self._seen: dict[Any, Any] = {}
 
     def __call__(self, message: str) -> None:
         if (topic := message.partition(":")[0]) not in self._said:
             self._said.add(topic)
             warn(message)
-
-    def if_repeated(self, message: str, evidence: Any, occasion: Any) -> None:
-        """Warns once the same evidence has come from two occasions."""
-        if len(self._seen) > _MOST_EVIDENCE:
-            self._seen.clear()
-        if self._seen.setdefault((message, evidence), occasion) != occasion:
-            self(message)
 
 
 def from_signal_handler(error: BaseException) -> bool:

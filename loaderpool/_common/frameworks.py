@@ -1,12 +1,10 @@
 """All that the core asks of a tensor library, which it uses only once the user's program has imported it."""
 
-import contextlib
 import importlib.util
 import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -21,6 +19,29 @@ class Access(NamedTuple):
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
+
+
+class Generator(ABC):
+    """One that a dataset owns."""
+
+    memory: memoryview  # changes when it does
+
+    @abstractmethod
+    def get(self) -> Any: ...
+
+    @abstractmethod
+    def set(self, state: Any) -> None: ...
+
+    @abstractmethod
+    def seed(self, key: int) -> None: ...
+
+    @abstractmethod
+    def marked(self, state: Any) -> Any:
+        """With a bit flipped that no draw depends on, such as the lowest of a Mersenne Twister's first word."""
+
+    @abstractmethod
+    def is_just_seeded(self) -> bool:
+        """Whether it is known that nothing has been drawn since."""
 
 
 class Stacking(NamedTuple):
@@ -102,8 +123,12 @@ class Framework:
         """Whether it is known to draw or group indices, with no thought of other ranks."""
         return False
 
-    def take_rank(self, rank: int, world_size: int) -> None:
-        """Has the library answer as it does in a worker forked from that rank."""
+    def settings(self) -> Any:
+        """Plain data, for `take_settings`."""
+        return None
+
+    def take_settings(self, settings: Any) -> None:
+        """Has the library answer as it does in a worker that was forked from the process which gave them."""
 
     def is_tensor(self, value: Any) -> bool:
         return False
@@ -126,6 +151,10 @@ class Framework:
     def parts(self, dataset: Any) -> Parts | None:
         """If its `__getitems__` is the library's own, and leads to no other."""
         return None
+
+    def wrapped(self, dataset: Any) -> list[Any] | None:
+        """The datasets that the library's own `__getitems__` asks for it. None if that bypasses its `__getitem__`."""
+        return []
 
     def file_of(self, dataset: Any, index: Any, error: BaseException) -> object:
         """The path of the sample that failed with `error`, or None. It may raise."""
@@ -157,6 +186,10 @@ class Framework:
     def stack(self, tensors: Sequence[Any]) -> Any:
         raise NotImplementedError
 
+    def stack_widely(self, values: Sequence[Any]) -> Any:
+        """Tensors, arrays or numbers, as a tensor of doubles."""
+        raise NotImplementedError
+
     def stacking(self, collate_fn: Any, same_everywhere: bool, in_worker: bool) -> Stacking | None:
         """None unless `collate_fn` is the library's default."""
         return None
@@ -181,15 +214,27 @@ class Framework:
         """Describes what this process has in shared memory, for the `enter_worker` of workers about to start."""
         return None
 
-    def sending_dataset(self) -> AbstractContextManager[None]:
-        """Surrounds the pickling of a dataset, which may move tensors to shared memory that the user didn't."""
-        return contextlib.nullcontext()
+    def bytes_to_send(self, value: Any) -> memoryview | None:
+        """If it is the memory of tensors, and the library wouldn't share that with a new process as it is."""
+        return None
+
+    def storage_over(self, array: Any) -> Any:
+        """Takes the place of that `value`."""
+        raise NotImplementedError
+
+    def bytes_under(self, value: Any) -> memoryview | None:
+        """All the memory that it is a view of, if it is a dense tensor on the CPU."""
+        return None
+
+    def elements_of(self, value: Any) -> Any:
+        """An array with the same bits, if it is such a tensor. It is valid only while nothing is done to that."""
+        return None
 
     def enter_worker(self, seed: int, same_everywhere: bool, shared_memory: Any) -> None:
         pass
 
-    def set_worker_info(self, info: Any, on_read: Callable[[], None] | None) -> None:
-        pass
+    def set_worker_info(self, info: Any, on_read: Callable[[str], bool] | None) -> None:
+        """`on_read` gets the name of each field that is read, until it returns True."""
 
     def seed(self, seed: int) -> None:
         """Seeds the global generator."""
@@ -206,6 +251,10 @@ class Framework:
 
     def access(self, value: Any) -> Access | None:
         """If `value` is one of the library's generators."""
+        return None
+
+    def as_generator(self, value: Any) -> Generator | None:
+        """Likewise, unless it is the global one or a device's."""
         return None
 
 

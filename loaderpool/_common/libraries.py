@@ -21,9 +21,11 @@ class Known(Enum):
     STANDALONE_FIT_LOOP = "pytorch_lightning.loops.fit_loop:_FitLoop"
     FABRIC_LOADER = "lightning.fabric.wrappers:_FabricDataLoader"
     STANDALONE_FABRIC_LOADER = "lightning_fabric.wrappers:_FabricDataLoader"
+    DATASET = "torch.utils.data.dataset:Dataset"
     IMAGE = "PIL.Image:Image"
     PANDAS = "pandas.core.generic:NDFrame"
     ARROW = "pyarrow.lib:_PandasConvertible"
+    ARROW_BUFFER = "pyarrow.lib:Buffer"
     DEBUGGER_QUIT = "bdb:BdbQuit"
 
     def __init__(self, path: str) -> None:
@@ -35,3 +37,16 @@ class Known(Enum):
 
     def includes(self, value: Any) -> bool:
         return (kind := self.find()) is not None and issubclass(type(value), kind)
+
+
+# Flags that programs set once, for a whole process.
+FLAGS = ("PIL.Image", "MAX_IMAGE_PIXELS"), ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES")
+
+
+def parts_of_frame(frame: Any) -> dict[str, Any]:
+    """What holds the values of a pandas DataFrame or Series. Its public ways make copies, and fill caches."""
+    manager = frame._mgr
+    parts: dict[str, Any] = {f"axes[{number}]": id(axis) for number, axis in enumerate(manager.axes)}
+    for number, block in enumerate(manager.blocks):
+        parts[f"blocks[{number}]"] = getattr(block.values, "_ndarray", block.values)
+    return parts

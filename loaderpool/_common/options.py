@@ -23,6 +23,7 @@ class Change(Enum):
     FOLLOW = auto()
     IGNORE = auto()  # as torch's do
     RESTART = auto()
+    COMPARE = auto()  # it counts as a part of the dataset
 
 
 def _option(
@@ -63,7 +64,7 @@ def _context(name: str, value: Any) -> BaseContext | None:
 class Options:
     batch_size: int | None = _option(1, _or_none(1, 2**40))
     num_workers: int = _option(0, _workers, Change.RESTART)
-    collate_fn: Any = _option(None, _function, Change.IGNORE)
+    collate_fn: Any = _option(None, _function, Change.COMPARE)
     pin_memory: bool = _option(False, flag)
     drop_last: bool = _option(False, flag)
     timeout: float = _option(0, seconds)

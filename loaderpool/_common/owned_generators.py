@@ -1,38 +1,114 @@
-"""Generators that a dataset owns. Each worker gets a copy, and so the same draws."""
+"""Generators that a dataset or a collate_fn owns. Each worker gets a copy, which would give the same draws."""
 
-import pickle
+import marshal
+import random
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from . import generators
-from .transform_seeds import is_outside_transforms
-from .walk import walk
+import numpy as np
 
-_MOST_VISITED = 300
+from . import generators
+from .explorer import find
+from .frameworks import Generator, framework
+from .twisters import memory_of
+
+_TWISTER_WORDS = 624
+_numpy: Any = np.random
+
+
+class _Python(Generator):
+    def __init__(self, generator: random.Random) -> None:
+        self._generator, self.memory = generator, memory_of(generator, random.Random.__base__)
+
+    def get(self) -> Any:
+        return random.Random.getstate(self._generator)
+
+    def set(self, state: Any) -> None:
+        random.Random.setstate(self._generator, state)
+
+    def seed(self, key: int) -> None:
+        self.set(random.Random(key).getstate())
+
+    def marked(self, state: Any) -> Any:
+        version, (first, *words), spare = state
+        return version, (first ^ bool(words[-1]), *words), spare
+
+    def is_just_seeded(self) -> bool:
+        return bool(self.get()[1][-1] == _TWISTER_WORDS)
+
+
+class _NumPy(Generator):
+    def __init__(self, generator: Any) -> None:
+        self._is_legacy = isinstance(generator, np.random.RandomState)
+        self._bits = generator._bit_generator if self._is_legacy else generator.bit_generator
+        self._access, self.memory = generators.access(generator), memory_of(self._bits, type(self._bits))
+
+    def get(self) -> Any:
+        assert self._access is not None
+        return self._access.get()
+
+    def set(self, state: Any) -> None:
+        assert self._access is not None
+        self._access.set(state)
+
+    def seed(self, key: int) -> None:
+        self.set(
+            _NumPy((np.random.RandomState if self._is_legacy else np.random.Generator)(type(self._bits)(key))).get()
+        )
+
+    def marked(self, state: Any) -> Any:
+        if "pos" not in state["state"]:
+            return state | {"uinteger": state["uinteger"] ^ (not state["has_uint32"])}
+        dtype, words = state["state"]["key"]
+        first = np.frombuffer(words, dtype, 1) ^ np.uint32(bool(state["state"]["pos"]))
+        return state | {"state": state["state"] | {"key": (dtype, first.tobytes() + words[first.nbytes :])}}
+
+    def is_just_seeded(self) -> bool:
+        return bool(self.get()["state"].get("pos") == _TWISTER_WORDS)
+
+
+def as_generator(value: Any) -> Generator | None:
+    """None for anything else, and for a global generator."""
+    kind = type(value)
+    if issubclass(kind, np.random.Generator | np.random.RandomState):
+        bits = value._bit_generator
+        is_known = type(bits).__module__.startswith("numpy.") and bits is not _numpy.get_bit_generator()
+        return _NumPy(value) if is_known else None
+    if issubclass(kind, random.Random):
+        return None if issubclass(kind, random.SystemRandom) or generators.is_global(value) else _Python(value)
+    return framework().as_generator(value)
+
+
+def digest_of_state(state: Any) -> int:
+    return zlib.crc32(marshal.dumps(state, 2))
 
 
 class OwnedGenerators:
-    """Those of transforms are left out if they are `reseeded`."""
+    """Those that can be reached from `roots`, by their places."""
 
-    def __init__(self, roots: dict[str, Any], reseeded: bool) -> None:
-        found = walk(roots, _MOST_VISITED, is_outside_transforms) if reseeded else walk(roots, _MOST_VISITED)
-        self._access = {
-            path: access
-            for path, value in found
-            if "Random" in (name := type(value).__name__) or name == "Generator"
-            if not generators.is_global(value) and (access := generators.access(value))
-        }
-        self._states = {path: access.get() for path, access in self._access.items()}
+    def __init__(self, roots: dict[str, Any]) -> None:
+        found = {place: as_generator(value) for place, value in find(roots, as_generator).items()}
+        self.by_place = {place: each for place, each in found.items() if each is not None}
 
-    def moves(self) -> dict[str, tuple[int, int]]:
-        """A digest of the state before and after, for each that has changed since it was found."""
-        now = {path: access.get() for path, access in self._access.items()}
-        return {path: (_digest(old), _digest(now[path])) for path, old in self._states.items() if old != now[path]}
+    def states(self) -> dict[str, Any]:
+        return {place: each.get() for place, each in self.by_place.items()}
 
-    def restore(self) -> None:
-        for path, access in self._access.items():
-            access.set(self._states[path])
+    def moved_since(self, states: dict[str, Any]) -> list[str]:
+        return [place for place, each in self.by_place.items() if each.get() != states[place]]
 
+    def restore(self, states: dict[str, Any]) -> None:
+        for place in states.keys() & self.by_place.keys():
+            self.by_place[place].set(states[place])
 
-def _digest(state: Any) -> int:
-    return zlib.crc32(pickle.dumps(state))
+    @contextmanager
+    def forgetting_those_touched(self) -> Iterator[None]:
+        """By the block. The marks show even a generator that it has seeded to the very state that it had."""
+        before = self.states()
+        self.restore({place: self.by_place[place].marked(state) for place, state in before.items()})
+        marked = self.states()
+        yield
+        for place in self.moved_since(marked):
+            del self.by_place[place]
+        self.restore(before)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar, Final
+from typing import Any, ClassVar, Final, NamedTuple
 
 from loaderpool._native.tasks import Reply
 
 from .cursor import Cursor
 from .errors import ignoring
+from .explorer import Place
+from .fingerprint import Fingerprint
 from .marks import Mark
 from .options import Options
 from .seeds import Seeds
@@ -44,6 +46,41 @@ class WorkerSpec:
         return {"dataset": self.dataset, "collate_fn": self.options.collate_fn}
 
 
+class Difference(NamedTuple):
+    """Something that the training process has changed since a worker took its copy."""
+
+    place: Place
+    was_empty: bool  # it was None, or absent
+    new: Fingerprint | None
+    in_place: bool = False  # the worker is to set it, unless it has changed it itself
+    old: Fingerprint | None = None
+    pickled: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Legacy:
+    """What a worker needs to go on with another's random numbers."""
+
+    global_states: dict[str, Any]
+    owned_states: dict[str, Any]
+    rng: Any  # that of `loaderpool.rng()`, if it has been used
+    passes: int
+    first_batch: Any  # its indices
+
+
+class Verdict(NamedTuple):
+    has: list[bool]  # for each Difference
+    legacy: Legacy
+
+
+class Unasked(NamedTuple):
+    """Comes with a stream's first batches and with its end, if it hasn't asked which worker it is in."""
+
+    digest: bytes
+    more_follow: bool
+    may_be_split: bool = False  # all the same, by a worker_init_fn or through something that the workers share
+
+
 @dataclass(frozen=True)
 class EpochStart:
     """What a worker needs for one epoch."""
@@ -54,6 +91,11 @@ class EpochStart:
     named: bool = False  # that came from the user, and not from a loaded state
     drops_earlier: bool = False  # tasks of earlier epochs needn't be finished
     mark: Mark = field(default_factory=Mark)  # where its stream goes on
+    reads_alone: bool = False  # the other workers leave the stream to this one
+    replays: bool = False  # batches are made again, to be compared
+    # With either of these, it is no epoch but a step between two.
+    differences: list[Difference] | None = None  # its one task is answered with a Verdict
+    legacy: Legacy | None = None
 
 
 class Anew(Enum):
@@ -69,7 +111,9 @@ class Notes:
     skipped: dict[int, BaseException] = field(default_factory=dict)
     slow: list[tuple[float, int]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    suspicions: list[tuple[str, Any, Any]] = field(default_factory=list)  # for `WarnOnce.if_repeated`
+    drew_from: str | None = None  # in a replay, a generator that the dataset owns
+    unasked: Unasked | None = None
+    has_asked: bool = False  # for the first time, in this batch
     shortcut: str | None = None  # the name of the one that is in use
     other_threads: float = 0.0  # CPU seconds, since the last such note, of threads that libraries have started
     mark: Mark | None = None  # of its stream, without the failures, if more has changed than the count of batches

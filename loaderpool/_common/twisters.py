@@ -27,6 +27,11 @@ def _memory(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
+def memory_of(value: Any, kind: Any) -> memoryview:
+    """The fields that it has as an instance of an extension's class. They last only as long as it does."""
+    return _memory(id(value) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
+
+
 def _like(model: Any, known: bytes, other: Any) -> memoryview | None:
     """The part of `other` that holds `known` in `model`."""
     offset = bytes(_memory(id(model), type(model).__basicsize__)).find(known)

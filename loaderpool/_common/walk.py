@@ -1,4 +1,7 @@
-"""A bounded look through the objects that a dataset is made of. It runs none of their code."""
+"""The search for the transforms that a seed reseeds. It runs none of their code.
+
+What it finds, and in which order, decides what a seed gives. So it stays as it is, and other searches use `explorer`.
+"""
 
 import functools
 from collections import deque

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .frameworks import framework
@@ -30,22 +30,30 @@ def get_worker_info() -> WorkerInfo | None:
 
     A stream uses it to read only this worker's part, as in `paths[info.id :: info.num_workers]`.
     """
-    _note_asked()
+    _note_read("id")
     return _current
 
 
-def _note_asked() -> None:
+def _note_read(field: str) -> bool:
+    """A stream can split itself by its id, and a worker_init_fn through the dataset. The seed is for other things."""
     global asked
-    asked = True
-    if _is_pretending:
+    if _is_pretending and field in ("id", "seed"):
         raise NeedsWorker
+    asked |= field in ("id", "dataset", "__reduce_ex__")
+    return asked and not _is_pretending
 
 
 def publish(info: WorkerInfo | None, watch_framework: bool) -> None:
     """Sets what we and the framework answer. With `watch_framework`, reading its answer counts as asking."""
     global _current
     _current = info
-    framework().set_worker_info(info, _note_asked if watch_framework else None)
+    framework().set_worker_info(info, _note_read if watch_framework else None)
+
+
+def count_workers(count: int) -> None:
+    """A stream that one worker reads alone may yet ask, and then has to take all."""
+    if _current is not None and _current.num_workers != count:
+        publish(replace(_current, num_workers=count), watch_framework=True)
 
 
 @contextmanager

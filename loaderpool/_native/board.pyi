@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, final
 
 from loaderpool._native.memory import Region
+from loaderpool._native.tripwire import Tripwire
 
 SIZE: int
 MAX_THREADS: int
@@ -43,6 +44,7 @@ class Lane:
     slow_from: float
     fetching: float  # seconds spent in the dataset. The caller resets it
     taken: int  # the items that the latest `read_run` has got
+    tripwire: Tripwire | None  # is checked before each batch and each sample
     def __init__(self, board: Board, slot: int) -> None: ...
     @property
     def slow(self) -> list[tuple[float, int]]:

@@ -42,13 +42,13 @@ class Flow:
     _looks_ahead: bool  # `_on_all_sent` is wanted
     def next(self) -> Any:
         """The due batch, or END. It stays due until the Stepper has handed it to the loop."""
-    def preview(self) -> list[Task]:
-        """Waits for all the tasks that the order gives just now. They stay undelivered."""
+    def preview(self, is_enough: Callable[[list[Task]], bool]) -> list[Task]:
+        """Waits for tasks until they are enough, or the order gives no more just now. They stay undelivered."""
     def _fill(self) -> None:
         """Sends as many tasks as the scheduler has room for."""
 
 class Stepper:
-    """A subclass has `_check_usable`, `_first`, `_unmask`, `_on_end`, and with `_is_watched` `_prepare_watched`."""
+    """A subclass has `_check_usable`, `_go_on_alone`, `_first`, `_unmask`, `_on_end` and `_prepare_watched`."""
 
     _pipeline: Any
     _lock: Any

@@ -26,6 +26,9 @@ class BatchMaker:
     _names_are_places: bool
     _reseeds: bool  # `seeder` does anything
     _minds_ranks: bool  # the seeds depend on the indices, or a draw is to be warned of
+    _replays: bool
+    _first_batch: Sequence[Any] | None  # the indices of the first that it has ever made
+    _first_number: int
     def load(self, task: Task, indices: Any) -> Any: ...
     def load_by_shortcut(self, task: Task, indices: Any) -> Any: ...
     def _restart(self) -> None:

@@ -31,6 +31,8 @@ class Scheduler:
     def widen_window(self) -> None:
         """Called when the loop has to wait: makes room for a task for each worker that has none."""
     def retire(self, worker: int) -> None: ...
+    def unfinished(self) -> list[Task]:
+        """All that have been added and not popped."""
     def drop_finished(self) -> list[Reply]:
         """Forgets the tasks that are undelivered, and returns the replies that they have."""
     def awaited(self) -> int | None:

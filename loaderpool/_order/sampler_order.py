@@ -59,10 +59,16 @@ class SamplerOrder(NumberedOrder):
     def left_at(self) -> Mark:
         return self._head if self._cursor.end is None else self._head.to_the_end()
 
-    def close(self, ran_out: bool) -> None:
+    def _stop(self, ran_out: bool) -> None:
         self.closed = True
         self._cursor.resting &= not self._waiting
         self._draw_quickly(None, None, False)
+
+    def set_aside(self) -> None:
+        self._stop(ran_out=False)
+
+    def close(self, ran_out: bool) -> None:
+        self._stop(ran_out)
         self._cursor.close()
 
 
@@ -118,7 +124,7 @@ class UndoingOrder(SamplerOrder):
     def moved_sampler_epoch(self) -> bool:
         return self.closed and self._counted is not None and self._source.samplers.epoch == self._counted[1]
 
-    def close(self, ran_out: bool) -> None:
+    def _stop(self, ran_out: bool) -> None:
         if not self.closed:
             # An unsized sampler's end is seen without workers only if the loop asks for one batch more.
             saw_end = self._cursor.end is not None and self._length is None and self._head.batches in self._own_before
@@ -127,7 +133,7 @@ class UndoingOrder(SamplerOrder):
                 self._source.samplers.restore(self._counted[1])
             else:
                 self._counted = None
-        super().close(ran_out)
+        super()._stop(ran_out)
 
     def left_at(self) -> Mark:
         return next(iter(self._waiting.values()), self._head) if self._read_ahead else super().left_at()

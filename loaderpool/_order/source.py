@@ -23,6 +23,7 @@ from .rng_log import RngLog
 from .sampler_chain import SamplerChain
 from .shuffle import Layout
 
+Preview = Callable[[Callable[[list[Task]], bool]], list[Task]]  # the next tasks, as many as that finds enough
 LogMaker = Callable[[Start], RngLog]
 
 
@@ -72,6 +73,7 @@ class EpochOrder(ABC):
     turn = 0  # the worker that gets the first task
     saving = False  # states are being taken in mid-epoch, so snapshots are worth their cost
     closed = False
+    reads_alone = False  # one worker reads a stream for all
     # After a resume in mid-epoch: for the sampler or each stream, whether it had to go back instead.
     anew: frozenset[bool] = frozenset()
 
@@ -87,8 +89,8 @@ class EpochOrder(ABC):
     def position(self, fresh: bool = False) -> Position:
         """`fresh` is worth a snapshot, if that saves a resume some reading."""
 
-    def confirm(self, preview: Callable[[], list[Task]], may_be_shorter: bool) -> None:  # noqa: B027
-        """Before its first batch: settles `anew`, if that takes the workers' first replies."""
+    def confirm(self, preview: Preview, may_be_shorter: bool) -> None:  # noqa: B027
+        """Before its first batch: settles `anew` and who reads a stream, if that takes the workers' first replies."""
 
     @property
     def finished(self) -> bool:
@@ -124,6 +126,14 @@ class EpochOrder(ABC):
 
     def take_back_prefetch(self) -> None:  # noqa: B027
         """Before the next epoch: undoes what reading ahead did to the user's objects."""
+
+    def remark(self) -> tuple[str, bool]:
+        """What the stats should say of it so far, and whether that is worth a warning."""
+        return "", False
+
+    def set_aside(self) -> None:
+        """Another pass begins, and this one may go on later. Like `close`, but it keeps what it reads from."""
+        self.close(ran_out=False)
 
     def close(self, ran_out: bool) -> None:
         """`position` still works afterwards."""

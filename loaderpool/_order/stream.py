@@ -3,16 +3,35 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from loaderpool._common import Anchor, Anew, Cursor, Known, Mark, Notes, Role, Task, stateful, warn
+from loaderpool._common import (
+    Anchor,
+    Anew,
+    Cursor,
+    Known,
+    Mark,
+    Notes,
+    Outcome,
+    Role,
+    Task,
+    Unasked,
+    discard,
+    stateful,
+    warn,
+)
 
 from .checkpoint import Checkpoint, Position
-from .source import EpochOrder, Inputs, LogMaker, Opening, Source
+from .source import EpochOrder, Inputs, LogMaker, Opening, Preview, Source
+from .unsplit import EACH_READ, ONE_READS, are_all_alike, evidence_of
 
 _ANEW = (
     "The stream didn't give the items that it gave before the state was saved, so the epoch starts anew and some may "
     "come twice. To resume in its middle, pass seed and let nothing else vary its order or its items, or give it "
     "state_dict() and load_state_dict()."
 )
+
+_IDLE = Mark(
+    place=1, ended=True
+)  # of a worker that leaves the stream to the first. A stream's marks have no other place
 
 
 class StreamSource(Source):
@@ -69,6 +88,8 @@ class StreamSource(Source):
 def _after(mark: Mark) -> Mark:
     """The start of the pass after one that stopped there."""
     anchor = mark.anchor
+    if mark == _IDLE:  # its copy has been read a little, and the first worker's much
+        return mark
     if not anchor.batches:
         return Mark(anchor=anchor)
     # What drew can't be read again with another epoch's numbers.
@@ -92,6 +113,9 @@ class _StreamOrder(EpochOrder):
         # Until the streams that are read again have passed their checks, each worker gets just one task.
         is_in_doubt = any(mark.batches and not (mark.ended or mark.anchor.batches) for mark in marks)
         self._limit = sum(not mark.ended for mark in marks) if is_in_doubt else None
+        self.reads_alone = _IDLE in marks
+        self._tells_first = False  # the first worker has yet to hear of that
+        self._ends: dict[int, Unasked] = {}
 
     def number_of(self, task: Task) -> int:
         return sum(mark.batches for mark in self._marks) - 1
@@ -105,14 +129,34 @@ class _StreamOrder(EpochOrder):
     def pull(self) -> Task | None:
         if self._next == self._limit:
             return None
-        task = Task(self._next)
+        task = Task(self._next, 0, "alone" if self._tells_first else None)
+        self._tells_first = False
         task.wants_snapshot, self._next = self.saving, self._next + 1
         return task
 
-    def confirm(self, preview: Callable[[], list[Task]], may_be_shorter: bool) -> None:
-        if self._limit is None:
+    def confirm(self, preview: Preview, may_be_shorter: bool) -> None:
+        if self._limit is not None:
+            self._check_resume(preview(lambda tasks: False), may_be_shorter)
+        elif len(self._marks) > 1 and not any(mark.batches or mark.ended for mark in self._marks):
+            self._look_for_repeats(preview)
+
+    def _look_for_repeats(self, preview: Preview) -> None:
+        workers = len(self._marks)
+        if not are_all_alike(preview(lambda tasks: are_all_alike(tasks, workers) is not None), workers):
             return
-        notes = {task.worker: task.reply and task.reply.notes for task in preview()}
+        self._limit = self._next
+        tasks, self._limit = preview(lambda tasks: False), None
+        # The first worker may have read ahead to a part of the stream that does split itself.
+        if any(task.reply and task.reply.notes and task.reply.notes.has_asked for task in tasks):
+            return
+        for reply in (task.reply for task in tasks if task.worker and task.reply is not None):
+            discard(reply)
+            reply.outcome, reply.notes = Outcome.ENDED, None
+        self._marks[1:] = self._start[1:] = [_IDLE] * (workers - 1)
+        self.reads_alone = self._tells_first = True
+
+    def _check_resume(self, tasks: list[Task], may_be_shorter: bool) -> None:
+        notes = {task.worker: task.reply and task.reply.notes for task in tasks}
         causes = {worker: each.anew for worker, each in notes.items() if each and each.anew}
         if set(causes.values()) == {Anew.TOO_SHORT} and not may_be_shorter:
             raise ValueError(
@@ -130,7 +174,15 @@ class _StreamOrder(EpochOrder):
         self._advance(task.worker, notes, 1, (task.worker + 1) % len(self._marks))
 
     def ended(self, task: Task, notes: Notes | None) -> None:
+        if (unasked := evidence_of(task)) is not None:
+            self._ends[task.worker] = unasked
         self._advance(task.worker, notes, 0, self.turn)
+
+    def remark(self) -> tuple[str, bool]:
+        if self.reads_alone or len(self._ends) < len(self._marks):
+            return ONE_READS * self.reads_alone, False
+        are_even = len({mark.batches for mark in self._marks}) == 1 and self._marks[0].batches > 0
+        return EACH_READ.format(len(self._marks)), are_even and not any(end.may_be_split for end in self._ends.values())
 
     def _advance(self, worker: int, notes: Notes | None, batches: int, turn: int) -> None:
         old, marks, exhausted = self._marks[worker], self._marks, self.exhausted
@@ -154,7 +206,9 @@ class _StreamOrder(EpochOrder):
 
     def left_over(self, workers: int) -> tuple[list[Mark], list[bool]]:
         """Where the same copies of the stream stand for their next pass, and which still have to be put there."""
-        if len(self._marks) != workers or not stateful.carries_state(self._source.dataset):
+        if len(self._marks) != workers:
             return [Mark()] * workers, [False] * workers
+        if not stateful.carries_state(self._source.dataset):
+            return [_IDLE if mark == _IDLE else Mark() for mark in self._marks], [m == _IDLE for m in self._marks]
         unloaded = [mark.ended for mark in self._start] if self._started else self._to_load
         return [_after(mark) for mark in self.position(fresh=True).streams], unloaded

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from loaderpool._common import Anchor, EpochStart, Known, Mark, Seeds, Task, WarnOnce, stateful, warn
+from loaderpool._common import Anchor, EpochStart, Known, Mark, Seeds, WarnOnce, stateful, warn
 
 from . import formats
 from .checkpoint import Checkpoint, Identity, Position
@@ -16,7 +16,7 @@ from .fit import fit, identify
 from .host import Host
 from .randomness import Randomness
 from .sampler_chain import SamplerChain
-from .source import EpochOrder, LogMaker, Opening, Source
+from .source import EpochOrder, LogMaker, Opening, Preview, Source
 
 Describe = Callable[[], tuple[Source, Randomness]]
 
@@ -50,7 +50,8 @@ class OpenEpoch:
         # Otherwise an abandoned task still has to make its draws, or take its items, as it would in torch.
         drops_earlier = self.any_worker and worker < options.makers
         named = tell is not None and self.upcoming.named
-        return EpochStart(self.seeds, options.followed(), tell, named, drops_earlier, self.order.mark_for(worker))
+        mark = self.order.mark_for(worker)
+        return EpochStart(self.seeds, options.followed(), tell, named, drops_earlier, mark, self.order.reads_alone)
 
     def following(self) -> "OpenEpoch":
         """The next epoch if the user changes nothing, for a source that computes ahead."""
@@ -154,7 +155,7 @@ class Tracker:
         counter.next = epoch.left_next = Upcoming(opened.epoch + 1)
         return True
 
-    def holds(self, epoch: OpenEpoch, preview: Callable[[], list[Task]]) -> bool:
+    def holds(self, epoch: OpenEpoch, preview: Preview) -> bool:
         """Whether a resume stands. If only some workers or ranks had to start anew, the rest are to do so too."""
         epoch.order.confirm(preview, may_be_shorter=self.host.tolerant)
         anew, resumed = epoch.order.anew, epoch.upcoming.resumed

@@ -1,21 +1,32 @@
-"""What `iter(loader)` returns. It owns the workers, and a persistent loader's serves every epoch."""
+"""What `iter(loader)` returns. It owns the workers, and a persistent loader's serves epoch after epoch.
+
+If that one is asked for another before it has run out, a successor takes its workers. Should it be advanced after all,
+it finishes its pass on workers of its own.
+"""
 
 import threading
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
-from loaderpool._common import Seeds, errors
+from loaderpool._common import Legacy, Seeds, Task, errors
 from loaderpool._native.flow import END, Stepper
 from loaderpool._native.handlers import note_handlers
+from loaderpool._native.keys import derive
 from loaderpool._native.process import Finalizer
 from loaderpool._order import OpenEpoch
 
-from . import surprises
+from .copies import Copies
 from .pipeline import Pipeline
 from .plan import BetweenIterators, Plan
 from .stages import Stage
 from .stats import Counters
+
+_STREAM_TAKEN_OVER = (
+    "iter() was called on the loader again, and its persistent workers have left this pass over the stream. "
+    "For a pass inside a pass, use a second loader, or persistent_workers=False."
+)
 
 
 class Iterator(Stepper):
@@ -26,9 +37,14 @@ class Iterator(Stepper):
     _epoch: OpenEpoch | None
     _stages: list[Stage] | None
     _seeds: Seeds | None  # that the workers have had
+    _finalizer: Finalizer | None = None
+    _closer: Finalizer | None = None  # of an order that was set aside
+    _left: list[Task] | None = None  # undelivered when a successor took its workers
+    _legacies: list[Legacy]  # for the next workers
+    _reads_all = False
 
     def __init__(self, kept: BetweenIterators, plan: Plan) -> None:
-        self._kept = kept
+        self._kept, self._legacies = kept, []
         self._lock = threading.RLock()
         if kept.on_iter is not None:
             kept.on_iter()
@@ -58,15 +74,60 @@ class Iterator(Stepper):
             options = plan.source.options.for_running_workers(self._plan.source.options)
         if pipeline is not None and options is not None:
             pipeline.end_epoch()
-            self._check_copies(plan.source)
-            plan = replace(plan, source=type(plan.source)(replace(plan.source.inputs, options=options)))
+            plan = plan.with_options(options)
         else:
             if pipeline is not None:
                 pipeline.drop()
-            self._pipeline, self._seeds = None, None
-        self._epoch = None
+            self._pipeline, self._seeds, self._legacies = None, None, []
+        self._epoch = self._left = None
         self._plan, self._stages, self._begun, self._unread = plan, None, False, True
         self._counters = self._kept.counters = Counters(plan.source)
+        if self._pipeline is not None and self._pipeline.copies is not None:
+            self._follow_changes(self._pipeline, self._pipeline.copies)
+
+    def _follow_changes(self, pipeline: Pipeline, copies: Copies) -> None:
+        if not (changes := copies.changes(self._plan.source)):
+            return
+        pipeline.forget_early_start()
+        if (legacies := [] if self._seeds is None else copies.bring_up_to_date(changes, self._seeds)) is None:
+            return
+        pipeline.drop()
+        self._pipeline, self._legacies, self._reads_all = None, legacies, copies.reads_all
+        self._seeds = self._seeds if legacies else None  # the same seeds would give the same draws again
+        self._counters.remarks["new workers"] = f"since {changes[0].place} was changed"
+
+    def _successor(self) -> "Iterator":
+        """The iterator to restart for the next epoch."""
+        if (pipeline := self._pipeline) is None or pipeline.is_foreign:
+            return self
+        with self._lock:
+            if not pipeline.reusable or (pipeline.has_run_out and not self._unread):
+                return self
+            successor, left = Stepper.__new__(type(self)), pipeline.set_aside()
+            vars(successor).update(vars(self), _epoch=None, _begun=False)
+            successor._lock, successor._pipeline, successor._unread = threading.RLock(), pipeline, True
+            self._pipeline = self._finalizer = None
+            self._left = left if self._plan.source.has_indices else []
+            if self._epoch is not None:
+                self._closer = Finalizer(partial(self._epoch.order.close, ran_out=False))
+            return successor
+
+    def _go_on_alone(self) -> None:
+        """It has no workers."""
+        if self._left is None or self._closes != self._kept.closes:
+            what = "failed to start" if self._left is None else "was closed"
+            raise RuntimeError(f"This iterator {what}. Call iter() on the loader again.")
+        epoch, source = self._epoch, self._plan.source
+        if not (self._unread or source.has_indices):
+            raise RuntimeError(_STREAM_TAKEN_OVER)
+        self._plan = self._plan.with_options(replace(source.options, persistent_workers=False, overlap_epochs=False))
+        self._seeds, self._stages, self._legacies = None, None, []
+        if epoch is None or not source.has_indices:
+            return self._restart(self._plan)
+        if not epoch.seeds.repeatable:  # the other workers have had those
+            epoch.seeds = Seeds(derive(epoch.seeds.base, epoch.upcoming.epoch) >> 2)
+        self._unread = False
+        self._begin(epoch, self._left)
 
     def _start_workers(self) -> Pipeline:
         try:
@@ -77,8 +138,7 @@ class Iterator(Stepper):
                 if self._closes != self._kept.closes:  # while the sampler started, with nothing to close yet
                     self._pipeline.close()
                     raise self._pipeline.refusal()
-                self._pipeline.pool.start(self._plan.specs)
-                self._check_copies = surprises.watch_copies(self._plan.source, self._kept)
+                self._start_pool(self._pipeline)
             if self._stages is None:
                 self._counters.transfer = self._plan.make_transfer()
                 self._stages = self._plan.make_stages()
@@ -88,6 +148,14 @@ class Iterator(Stepper):
                 self._pipeline.abort(error)
             raise
         return self._pipeline
+
+    def _start_pool(self, pipeline: Pipeline) -> None:
+        persists = self._plan.source.options.persistent_workers and pipeline.pool.prefetches
+        copies = Copies(pipeline.pool, self._plan.source, self._reads_all) if persists else None
+        pipeline.pool.start(self._plan.specs)
+        if copies is not None:
+            copies.start(self._seeds, self._legacies)
+        pipeline.copies, self._legacies = copies, []
 
     def _open(self, begin: bool) -> None:
         if self._epoch is not None and self._pipeline is not None:
@@ -102,9 +170,9 @@ class Iterator(Stepper):
                 self._begin(epoch)
         self._epoch = epoch
 
-    def _begin(self, epoch: OpenEpoch) -> None:
+    def _begin(self, epoch: OpenEpoch, again: list[Task] | None = None) -> None:
         self._counters.ended = None
-        self._start_workers().begin(epoch, self._plan.specs, self._stages or [], self._counters)
+        self._start_workers().begin(epoch, self._plan.specs, self._stages or [], self._counters, again)
         self._seeds, self._begun = epoch.seeds, True
 
     def __iter__(self) -> "Iterator":
@@ -117,10 +185,10 @@ class Iterator(Stepper):
         return True  # and not whatever __len__ makes of it
 
     def _check_usable(self) -> None:
-        pipeline = self._pipeline
-        if pipeline is None or pipeline.is_foreign:
-            whose = "failed to start" if pipeline is None else "belongs to the process that this one was forked from"
-            raise RuntimeError(f"This iterator {whose}. Call iter() on the loader again.")
+        if self._pipeline is not None and self._pipeline.is_foreign:
+            raise RuntimeError(
+                "This iterator belongs to the process that this one was forked from. Call iter() on the loader again."
+            )
 
     @staticmethod
     def _unmask(stop: StopIteration) -> RuntimeError:
@@ -133,8 +201,16 @@ class Iterator(Stepper):
     def _on_end(self) -> None:
         if self._pipeline is not None and not self._plan.source.options.persistent_workers:
             self._pipeline.drop()
-        if self._kept.length_was_asked and self._epoch is not None:
-            surprises.check_length(self._epoch, self._kept)
+        if self._epoch is not None:
+            self._counters.note_length(self._epoch, self._kept.length_was_asked)
+            self._note_remark(self._epoch)
+
+    def _note_remark(self, epoch: OpenEpoch) -> None:
+        remark, is_warning = epoch.order.remark()
+        if remark:
+            self._counters.remarks["stream"] = remark
+        if is_warning:
+            self._kept.warn_once(f"In this epoch {remark}.")
 
     def _first(self, pipeline: Pipeline) -> Any:
         """Until now the user may still name the epoch or load a state. And if this fails, the epoch isn't used up."""
@@ -151,6 +227,9 @@ class Iterator(Stepper):
             if not self._begun:
                 self._begin(epoch)
             holds = tracker.holds(epoch, pipeline.preview)
+            if epoch.order.reads_alone:
+                pipeline.retire_idle()
+                self._note_remark(epoch)
             batch = pipeline.next() if holds else END
         finally:
             self._unread = not (self._begun and pipeline.answered)

@@ -12,6 +12,7 @@ from loaderpool._native.scheduler import Scheduler
 from loaderpool._order import EpochOrder, OpenEpoch
 from loaderpool._pools import Pool, is_exiting
 
+from .copies import Copies
 from .history import History
 from .overlap import EarlyStart
 from .stages import Stage, StagesInNext, StageThread
@@ -31,6 +32,7 @@ class Pipeline(Flow):
     pool: Pool
     _order: EpochOrder
     _counters: Counters
+    copies: Copies | None = None  # of workers that outlast an epoch
 
     def __init__(self, pool: Pool, warn_once: WarnOnce, history: History) -> None:
         self.pool, self._inbox = pool, pool.inbox
@@ -50,7 +52,15 @@ class Pipeline(Flow):
     def reusable(self) -> bool:
         return self._pid == pid() and not self.pool.closed and not self.mid_step
 
-    def begin(self, epoch: OpenEpoch, specs: list[WorkerSpec], stages: list[Stage], counters: Counters) -> None:
+    def begin(
+        self,
+        epoch: OpenEpoch,
+        specs: list[WorkerSpec],
+        stages: list[Stage],
+        counters: Counters,
+        again: list[Task] | None,
+    ) -> None:
+        """If the epoch had begun on other workers, `again` has the tasks that those were given in vain."""
         pool, order, options = self.pool, epoch.order, epoch.source.options
         self.end_epoch()
         self._least_depth = options.prefetch if pool.extra_tasks and epoch.any_worker else 0
@@ -73,7 +83,7 @@ class Pipeline(Flow):
         self._slice, self._looked = min(_SLICE, options.timeout or _SLICE), 0.0
         # A dataset that is told its epoch may share it between the workers, so none can be told the next one early.
         may_overlap = pool.prefetches and epoch.source.computes_ahead and epoch.start_for(0).dataset_epoch is None
-        self._prefetches, self._looks_ahead = pool.prefetches, may_overlap and options.overlap_epochs
+        self._prefetches, self._looks_ahead = pool.prefetches, may_overlap and options.overlap_epochs and again is None
         self._ended_by, self.answered = None, False
         counters.could_overlap = may_overlap and not options.overlap_epochs
         try:
@@ -83,9 +93,10 @@ class Pipeline(Flow):
                 pool.begin(starts)
             else:
                 self._unwanted = early.keep_or_discard(epoch, specs, starts, scheduler)
-            for worker in range(options.makers):
-                if starts[worker].mark.ended:
-                    scheduler.retire(worker)
+            self.retire_idle()
+            for number, task in enumerate(again or ()):
+                scheduler.add(task, number % options.makers)
+                pool.submit(task.worker, task)
             if stages and pool.prefetches:
                 with_signals_held(partial(self._start_stages, stages))
             order.connect(pool.submit)
@@ -97,6 +108,15 @@ class Pipeline(Flow):
         except BaseException as error:
             self.abort(error)
             raise
+
+    def retire_idle(self) -> None:
+        for worker in range(self._makers):
+            if self._order.mark_for(worker).ended:
+                self._scheduler.retire(worker)
+
+    def forget_early_start(self) -> None:
+        """The pool is about to be given other work."""
+        self._early, self._unwanted = None, []
 
     def _on_all_sent(self) -> None:
         assert self._epoch is not None
@@ -145,8 +165,6 @@ class Pipeline(Flow):
             self._counters.note(notes, task.names)
             for message in notes.warnings:
                 self._warn_once(message)
-            for suspicion in notes.suspicions:
-                self._warn_once.if_repeated(*suspicion)
         if reply.outcome == Outcome.BATCH and (task.omit or (notes is not None and notes.skipped)):
             self._supervisor.on_skips(task, reply)
 
@@ -159,13 +177,25 @@ class Pipeline(Flow):
         self.end_epoch()
         self.mid_step = False
 
-    def end_epoch(self) -> None:
+    @property
+    def has_run_out(self) -> bool:
+        return self._ended_by is END
+
+    def set_aside(self) -> list[Task]:
+        """Ends the epoch on these workers only. Returns the undelivered tasks, fit to be sent again."""
+        if self._epoch is None:
+            return []
+        tasks = [task for task in (self._due, *self._scheduler.unfinished()) if task is not None]
+        self.end_epoch(for_good=False)
+        return [Task(task.number, task.place, task.indices, task.names) for task in tasks]
+
+    def end_epoch(self, for_good: bool = True) -> None:
         """Drops whatever is undelivered. The workers stay."""
         self._stop_stages()
         epoch, self._epoch = self._epoch, None
         if epoch is not None:
             self._counters.stop()
-            epoch.order.close(ran_out=self._ended_by is END)
+            epoch.order.close(ran_out=self.has_run_out) if for_good else epoch.order.set_aside()
             self._due = self._failed = None
             for reply in self._scheduler.drop_finished():
                 discard(reply)

@@ -1,13 +1,14 @@
 """What an iterator is made from: the loader's settings at one moment, and what the loader keeps between iterators."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from loaderpool._batch import SlabCache
-from loaderpool._common import WarnOnce, WeakBag, WorkerSpec
+from loaderpool._common import Options, WarnOnce, WeakBag, WorkerSpec
 from loaderpool._order import Randomness, Source, Tracker
 from loaderpool._pools import Pool, wait_until_collected
 
@@ -28,6 +29,9 @@ class Plan:
     make_stages: Callable[[], list[Stage]]  # called after the forks, since it may initialise an accelerator
     needs_framework: bool
     make_transfer: Callable[[], Transfer | None] = type(None)  # likewise
+
+    def with_options(self, options: Options) -> "Plan":
+        return replace(self, source=type(self.source)(replace(self.source.inputs, options=options)))
 
     @cached_property
     def specs(self) -> list[WorkerSpec]:
@@ -55,6 +59,15 @@ class BetweenIterators:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BetweenIterators, (copy.copy(self.tracker),)
+
+    @contextmanager
+    def telling_workers_too(self) -> Iterator[None]:
+        """What the block does to the dataset is no reason to replace them."""
+        with ExitStack() as stack:
+            for pipeline in self.pipelines:
+                if pipeline.copies is not None and pipeline.reusable:
+                    stack.enter_context(pipeline.copies.told_too())
+            yield
 
     def stats(self) -> Stats:
         return self.counters.freeze(self.slabs.shared_bytes())

@@ -9,7 +9,7 @@ from typing import Any
 
 from loaderpool._common import Notes, cpus, ignoring, show, wording
 from loaderpool._native.flow import Totals
-from loaderpool._order import Source
+from loaderpool._order import OpenEpoch, Source
 
 from .transfer import Transfer
 
@@ -47,6 +47,7 @@ class Stats:
     shortcut: str | None = None
     _split: tuple[float, ...] = ()  # of the workers' time: fetching, collating, handing over
     _copy_wait: float | None = None
+    _remarks: tuple[tuple[str, str], ...] = ()  # further rows of the table
     _hint: str = ""  # advice that goes before any other
     _used_up: frozenset[str] = frozenset()  # options that no advice may name
 
@@ -73,6 +74,7 @@ class Stats:
             "wait for copies": self._copy_wait is not None and f"{self._copy_wait:.3f} s",
             "workers busy": workers,
             "shortcut": self.shortcut,
+            **dict(self._remarks),
             "slowest samples": ", ".join(f"{show(i)} ({s * 1e3:.3g} ms)" for i, s in self.slowest[:3]) or "none timed",
             "restarts": str(self.restarts),
             "skipped": f"{len(self.skipped)} {show(list(self.skipped))}" if self.skipped else "0",
@@ -115,6 +117,7 @@ class Counters(Totals):
         self.busy_ns = [0] * (source.options.num_workers if source else 0)
         self.skipped: list[Any] = []
         self.could_overlap = False
+        self.remarks: dict[str, str] = {}
         self.transfer: Transfer | None = None
         self._used_up = _used_up(source) if source and self.busy_ns else frozenset[str]()
         self._own_threads = source is not None and source.options.threads_per_worker > 1
@@ -131,6 +134,15 @@ class Counters(Totals):
                 self._slowest = sorted(self._slowest + slow, key=itemgetter(1), reverse=True)[: Notes.SLOWEST_KEPT]
         self._shortcut = notes.shortcut or self._shortcut
         self._other_threads += notes.other_threads
+
+    def note_length(self, epoch: OpenEpoch, length_was_asked: bool) -> None:
+        if length_was_asked and not (epoch.upcoming.resumed and epoch.upcoming.resumed.position.finished):
+            with ignoring(TypeError, NotImplementedError):
+                if (batches := epoch.order.position().batches) < (expected := epoch.source.batch_count()):
+                    self.remarks["short epoch"] = (
+                        f"{batches:,} batches, where len(loader) said {expected:,}. Check the stream's __len__. With "
+                        "drop_last, each worker drops its own last batch, which loaderpool.Feed avoids"
+                    )
 
     def _hint(self, elapsed: float, busy: float) -> str:
         if self._samplers and self.sampling > max(0.1 * elapsed, 0.5 * self.waited):
@@ -168,6 +180,7 @@ class Counters(Totals):
             shortcut=self._shortcut,
             _split=tuple(ns / busy for ns in split) if busy else (),
             _copy_wait=None if self.transfer is None else self.transfer.seconds_waited,
+            _remarks=tuple(self.remarks.items()),
             _hint=self._hint(elapsed, busy / 1e9),
             _used_up=self._used_up,
         )

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from loaderpool._common import EpochStart, Reply, Task, WorkerSpec, show
+from loaderpool._common import EpochStart, Options, Reply, Task, WorkerSpec, show
 
 from .status import Exit, WorkerStatus
 
@@ -52,6 +52,10 @@ class Pool(ABC):
     @abstractmethod
     def close(self, wait: bool = True) -> None:
         """Running samples may finish. Without `wait` they do so in the background, and a later call waits for them."""
+
+    def forks(self, options: Options) -> bool:
+        """Whether its workers will share this process's pages until either writes on them."""
+        return False
 
     def handles(self) -> list[Any]:
         """Objects like multiprocessing's Process."""

@@ -18,9 +18,10 @@ from loaderpool._native import board, descriptor, process
 from loaderpool._native.channel import Channel, wait
 from loaderpool._native.links import Link
 from loaderpool._native.memory import Mapping
-from loaderpool._worker import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, forking, main, read_only_files
+from loaderpool._worker import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, TensorCopies, forking, main
 
 from .collecting import collect_later
+from .inheritance import Heir
 from .other_threads import OtherThreads
 from .stacks import users_part
 from .status import Exit, WorkerStatus
@@ -54,6 +55,7 @@ class WorkerProcess:
         self._collecting = threading.RLock()  # an exit status can be read only once, and several threads may ask
         self._exited = False
         self._method = ""
+        self._heir = Heir()
         self._other_threads: OtherThreads | None = None
         self._stack_start = board.SIZE
         ours, self._their_socket = descriptor.socket_pair()
@@ -64,7 +66,14 @@ class WorkerProcess:
         os.ftruncate(self._report.fd, board.SIZE)
         self.board = board.Board(Mapping(self._report))
 
-    def start(self, context: Any, spec: WorkerSpec, shared_memory: Any) -> None:
+    def start(
+        self,
+        context: Any,
+        spec: WorkerSpec,
+        shared_memory: Any,
+        copies: TensorCopies | None = None,
+        replaces: bool = False,
+    ) -> None:
         if cpython.is_importing_main() and multiprocessing.current_process().name.startswith(_NAME):
             os._exit(_MISSING_GUARD)
         self._method = context.get_start_method()
@@ -72,9 +81,7 @@ class WorkerProcess:
             sys.exit("The fork server stops: the main module starts a loader's workers while it is being imported.")
         files = self._their_socket, self._their_lifeline, self._report
         values = self.worker, self._method, os.getpid(), process.survived_signals(), shared_memory
-        # A stream may mean to share a file's offset, to deal out its lines.
-        open_files = [] if spec.role is not Role.INDEXED else read_only_files() if self._method == "fork" else None
-        handover = Handover(*values, open_files, *files, spec)
+        handover = Handover(*values, self._heir.inherit(spec, self._method, replaces), *files, spec, copies)
         name = f"{_NAME}-{self.worker}"
         child = context.Process(
             target=main, args=(handover,), name=name if self._method == "fork" else BlockingName(name), daemon=True
@@ -220,6 +227,7 @@ class WorkerProcess:
 
     def release(self) -> None:
         """Closes our descriptors. Closing the lifeline kills the worker, if nothing else has."""
+        self._heir.let_go()
         self.channel.close()
         self.link.unanswered.clear()
         for file in self._their_socket, self._their_lifeline, self._report, self.pidfd, self._lifeline:

@@ -5,17 +5,19 @@ import pickle
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from signal import SIGKILL
 from typing import Any
 
 from loaderpool._batch import SlabCache, WorkerSlabs, decode, descriptor_allowance, encode
-from loaderpool._common import EpochStart, Reply, WorkerSpec, framework
+from loaderpool._common import EpochStart, Options, Reply, WorkerSpec, framework
 from loaderpool._native.descriptor import Descriptor, memory_file
 from loaderpool._native.indices import Indices
 from loaderpool._native.links import LONG_TASK, EncodedReply, Link, Links
 from loaderpool._native.memory import HEADER, Slab
 from loaderpool._native.process import with_signals_held
-from loaderpool._worker import frames
+from loaderpool._worker import TensorCopies, frames
 
 from .messages import MessagePool
 from .pool import Inbox
@@ -33,6 +35,10 @@ _KILL_WAIT = 5.0
 
 def makes_processes(context: Any) -> bool:
     return not (isinstance(kind := getattr(context, "Process", None), type) and issubclass(kind, threading.Thread))
+
+
+def _context_of(options: Options) -> Any:
+    return options.multiprocessing_context or multiprocessing.get_context()
 
 
 def check_context(context: Any) -> None:
@@ -65,23 +71,29 @@ class ProcessPool(Links, MessagePool):
         # Each batch costs at least this much, which bounds their number and their descriptors.
         self._least_cost = self.budget // MOST_GATHERED
         self._least_slab_cost = self.budget // descriptor_allowance(_MOST_GATHERED_SLABS)
-        self._context = specs[0].options.multiprocessing_context or multiprocessing.get_context()
+        self._context = _context_of(specs[0].options)
         check_context(self._context)
         self._shared_memory = framework().shared_memory()
         self._slabs = self._cache.take(len(specs))
-        for spec in specs:
-            self._launch(spec)
+        self._launch(specs)
 
-    def _launch(self, spec: WorkerSpec) -> None:
-        self._shutdown.apart(lambda: None if self.closed else self._start_process(spec))
+    def forks(self, options: Options) -> bool:
+        return bool(_context_of(options).get_start_method() == "fork")
+
+    def _launch(self, specs: Sequence[WorkerSpec]) -> None:
+        with closing(TensorCopies()) as copies:
+            for spec in specs:
+                self._shutdown.apart(partial(self._start_process, spec, copies))
+                if self.closed:
+                    raise RuntimeError("The pool was closed while it started a worker.")
+
+    def _start_process(self, spec: WorkerSpec, copies: TensorCopies) -> None:
         if self.closed:
-            raise RuntimeError("The pool was closed while it started a worker.")
-
-    def _start_process(self, spec: WorkerSpec) -> None:
-        process = WorkerProcess(spec.id, spec.role)
+            return
+        process, replaces = WorkerProcess(spec.id, spec.role), spec.id < len(self._processes)
         self._processes[spec.id : spec.id + 1], self._links[spec.id : spec.id + 1] = [process], [process.link]
         process.link.slabs = self._slabs[spec.id]
-        process.start(self._context, spec, self._shared_memory)
+        process.start(self._context, spec, self._shared_memory, copies, replaces)
         if process.pidfd is None:
             self._longest_wait = _CHECK_EVERY
         for slab_id, (_, file) in self._slabs[spec.id].slabs.items():
@@ -139,7 +151,7 @@ class ProcessPool(Links, MessagePool):
         self._unwatch(dead.link, [])
         with_signals_held(dead.release)
         self._slabs[spec.id].reclaim()
-        self._launch(spec)
+        self._launch([spec])
         self._send_again(spec.id, start, lost)
 
     def close(self, wait: bool = True) -> None:

@@ -1,10 +1,11 @@
 """What runs in a worker: the fetchers, and a worker process's loop. Without workers, the loop runs the fetchers."""
 
-from . import frames
+from . import connections, frames
 from .fetcher import Fetcher
-from .handover import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, after_fork, forking
+from .handover import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, Inherited, after_fork, forking
 from .main import main
-from .open_files import read_only_files
+from .open_files import descriptors, files_to_read
 from .parcel import Parcel, StoredSpec, store
 from .roles import make_fetcher
+from .same_memory import TensorCopies
 from .stream import StreamEnded

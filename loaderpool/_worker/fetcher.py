@@ -1,19 +1,32 @@
 """What all ways of making a batch share. The same code runs in a worker and, without workers, in the loop."""
 
 import heapq
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from loaderpool._batch import Collator, Reserve
-from loaderpool._common import EpochStart, Known, Notes, Phase, Seeder, Task, WorkerSpec, errors, generators, wording
+from loaderpool._common import (
+    EpochStart,
+    Known,
+    Legacy,
+    Notes,
+    Phase,
+    Seeder,
+    Task,
+    WorkerSpec,
+    errors,
+    generators,
+    wording,
+)
 from loaderpool._native.board import Board, Lane
 from loaderpool._native.keys import derive
+
+from . import connections
 
 FETCH, COLLATE = int(Phase.FETCH), int(Phase.COLLATE)  # plain ints, for the hot path
 _NO_DEBUGGER = (
@@ -27,6 +40,7 @@ class Fetcher(ABC):
 
     is_worker = True  # as far as get_worker_info() and worker_init_fn go
     must_split = False  # every worker would deliver the same, unless the dataset asks which one it is in
+    _passes = 0  # over a stream, with the same seeds
 
     def __init__(self, spec: WorkerSpec, board: Board, reserve: Reserve) -> None:
         self._spec = spec
@@ -47,8 +61,7 @@ class Fetcher(ABC):
         self._options = replace(spec.options, **start.options) if is_new else spec.options
         if start.seeds.repeatable or not self._worker_key:  # otherwise it runs on from epoch to epoch
             self.key_worker(start.seeds.base)
-        warn = partial(Fetcher._warn, weakref.proxy(self))  # a cycle would keep the dataset alive
-        self._collator = Collator(spec.options.collate_fn, spec.batched, start.seeds.repeatable, self._reserve, warn)
+        self._collator = Collator(spec.options.collate_fn, spec.batched, start.seeds.repeatable, self._reserve)
         self._slowest = [0.0] * Notes.SLOWEST_KEPT
         self._lane.slow_from = 0.0
 
@@ -74,6 +87,21 @@ class Fetcher(ABC):
     def rng_for_other_threads(self) -> Any:
         return self.worker_rng
 
+    @contextmanager
+    def being_initialised(self) -> Iterator[None]:
+        """As a worker starts, around any worker_init_fn."""
+        yield
+
+    def bequeath(self) -> tuple[Any, int, Any]:
+        """The last fields of its Legacy."""
+        return self._worker_rng, self._passes, None
+
+    def inherit(self, legacy: Legacy) -> None:
+        self._worker_rng, self._passes = legacy.rng, legacy.passes
+
+    def repeat(self, indices: Any) -> None:  # noqa: B027
+        """Makes a Legacy's first batch again, for what that does to the dataset."""
+
     def seed_framework(self) -> None:
         self.seeder.seed_framework()
 
@@ -96,6 +124,7 @@ class Fetcher(ABC):
             doing = wording.activity(self._board.phase, self._names, offset)
             errors.add_note(error, f"Caught {type(error).__name__} {doing} in {where}.")
             errors.explain_limit(error)
+            connections.explain(error)
         if Known.DEBUGGER_QUIT.includes(error) and self._reserve is not None:
             errors.add_note(error, _NO_DEBUGGER)
         return error

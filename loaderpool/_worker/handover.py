@@ -10,19 +10,30 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
-from typing import Any
+from typing import Any, NamedTuple
 
 from loaderpool._batch import blame, by_value
-from loaderpool._common import WorkerSpec, cpython, framework
+from loaderpool._common import WorkerSpec, cpython
 from loaderpool._native.descriptor import Descriptor, close_inherited, memory_file
 
+from .call import Call
 from .open_files import OpenFile
+from .same_memory import SameMemory, TensorCopies
+from .settings import Settings
 
 # Blocked from before a worker exists until its handlers are in place.
 OUTSIDE_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2})
 STACK_SIGNAL = signal.SIGRTMIN + 9  # makes a worker write its Python stack
+
+
+class Inherited(NamedTuple):
+    """With None, the worker has to look itself: it was forked by the fork server."""
+
+    files: list[OpenFile] | None  # that need an offset of their own
+    connections: dict[int, int] | None  # to be closed
 
 
 @dataclass
@@ -32,50 +43,56 @@ class Handover:
     main_pid: int
     survived_signals: int
     shared_memory: Any  # the framework's
-    open_files: list[OpenFile] | None  # that need an offset of their own; None if the worker is to look itself
+    inherited: Inherited
     socket: Descriptor
     lifeline: Descriptor
     report: Descriptor  # the board, followed by any stacks that the worker writes
     spec: WorkerSpec | Descriptor  # after a spawn, the file that holds its pickle
+    copies: TensorCopies | None = None
     pickled: object = None  # what has to outlive the start
 
     def __reduce__(self) -> tuple[Any, ...]:
         # multiprocessing would write the spec into a pipe, and hang if the child died before reading it.
         # It is still pickled here, during the start, because locks and shared tensors allow no other time.
         assert isinstance(self.spec, WorkerSpec)
-        self.spec, self.pickled = _write_spec(self.spec, self.start_method)
+        self.spec, self.pickled = _write_spec(self.spec, self.start_method, self.copies or TensorCopies())
         handles = [DupFd(file.fd) for file in (self.socket, self.lifeline, self.report, self.spec)]
         values = self.worker, self.start_method, self.main_pid, self.survived_signals, self.shared_memory
-        return _receive, ((*values, self.open_files), handles)
+        return _receive, ((*values, self.inherited), handles)
 
     def open_spec(self) -> WorkerSpec:
         if isinstance(self.spec, WorkerSpec):
             return self.spec
         with open(self.spec.fd, "rb", closefd=False) as file:
             file.seek(0)
+            pickle.load(file).apply()
             spec: WorkerSpec = by_value.load_in_worker(file)
         self.spec.close()
         return spec
 
 
 def _receive(values: tuple[int, str, int, int, Any, Any], handles: list[Any]) -> Handover:
-    return Handover(*values, *(Descriptor(handle.detach()) for handle in handles))
+    socket, lifeline, report, spec = (Descriptor(handle.detach()) for handle in handles)
+    return Handover(*values, socket, lifeline, report, spec)
 
 
-def _write_spec(spec: WorkerSpec, start_method: str) -> tuple[Descriptor, object]:
+def _write_spec(spec: WorkerSpec, start_method: str, copies: TensorCopies) -> tuple[Descriptor, object]:
     spec = replace(spec, options=replace(spec.options, multiprocessing_context=None))
     file = memory_file(b"loaderpool-spec")
     needs, remedy = f"the {start_method} start method", ', or use multiprocessing_context="fork"'
+    reduce = SameMemory(copies).reduce
     with (
-        explaining_pickle(spec, by_value.make_pickler, needs, remedy),
+        explaining_pickle(spec, partial(by_value.make_pickler, reduce_first=reduce), needs, remedy),
         open(file.fd, "wb", closefd=False) as out,
-        framework().sending_dataset(),
     ):
+        pickle.dump(Settings(), out)
         if loky := start_method.startswith("loky") and sys.modules.get(_loky_reduction()):
             loky.dump(spec, out)
             pickle.dump({}, out)
             return file, None
-        return file, by_value.dump_for_worker(spec, out)
+        pickled = by_value.dump_for_worker(spec, out, reduce)
+        copies.flush()
+        return file, pickled
 
 
 @contextlib.contextmanager
@@ -100,16 +117,6 @@ def explaining_pickle(
 def _loky_reduction() -> str:
     """loky doesn't import the main module, and sends its classes by value. joblib has a copy of loky."""
     return type(get_spawning_popen()).__module__.rpartition(".")[0] + ".reduction"
-
-
-class Call:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, function: Any, *arguments: Any) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
 
 
 class BlockingName(str):

@@ -1,9 +1,9 @@
 """Making a batch from its indices, and leaving out the samples that fail."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from loaderpool._batch import CarefulGatherer, Reuse, is_table_of_columns
 from loaderpool._common import (
     EpochStart,
+    Legacy,
     OwnedGenerators,
     Parts,
     Task,
@@ -30,15 +31,12 @@ from loaderpool._native.keys import derive
 from loaderpool._native.maker import BatchMaker
 
 from .fetcher import COLLATE, FETCH, Fetcher
+from .reseeding import reseed_once_moved
 from .shortcut import CheckedShortcut, choose_substitute
 from .threads import FetchThreads
-from .wrappers import bypass_warnings
+from .wrappers import batched_getter
 
 _ARRAYS = "loaderpool.Arrays(**{name: table[name] for name in names})"
-_REPEATED_DRAWS = (
-    "The workers repeat the same random draws: each starts with a copy of the generator {}. Draw from loaderpool.rng() "
-    "instead, or seed it in worker_init_fn. For Albumentations and MONAI, giving the loader a seed is enough."
-)
 _RANKS_OVERLAP = (
     'Every rank of torch.distributed loads the same indices, with random numbers of its own. Pass shard="auto" to '
     "divide the samples. If the ranks should get the same batches, or you divide the data yourself, pass shard=(0, 1)."
@@ -57,7 +55,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
         if self._threads is not None and self._threads.count != self._options.threads_per_worker:
             self.close()
         self._dataset, self._batched = self._indexable(), self._spec.batched
-        self._getitems = (getattr(self._dataset, "__getitems__", None) or None) if self._spec.batched else None
+        self._getitems = batched_getter(self._dataset) if self._spec.batched else None
         self._has_parts = False
         if self._getitems is not None and (parts := framework().parts(self._dataset)) is not None:
             self._getitems, self._has_parts = None, len(parts.datasets) > 1
@@ -69,16 +67,40 @@ class IndexedFetcher(BatchMaker, Fetcher):
         self._shortcut = CheckedShortcut.choose(self._dataset, self._options, self._collator, self._reserve)
         self._samples, self._may_substitute = self._dataset, self._options.shortcuts and self._getitems is None
         self.seeder, self._reseeds = start.seeds.for_batches(self._spec.roots), start.seeds.repeatable
-        self._loads = 0
+        self._loads, self._replays = 0, start.replays
+        if start.replays:
+            self._lane.tripwire = None
         # A Loader has said so already, whether it draws or not.
         self._minds_ranks = start.seeds.by_indices or (start.seeds.ranks_overlap and self._spec.needs_framework)
-        for message in bypass_warnings(self._dataset, self._getitems):
-            self._warn(message)
         self._number = self._place = 0
         self._generators: dict[int, np.random.Generator] = {}
 
     def _indexable(self) -> Any:
         return self._spec.dataset
+
+    @contextmanager
+    def being_initialised(self) -> Iterator[None]:
+        """A single persistent worker's generators run on from epoch to epoch, just as without workers."""
+        options, key = self._spec.options, self._worker_key
+        owned = OwnedGenerators({} if options.persistent_workers and options.num_workers == 1 else self._spec.roots)
+        with owned.forgetting_those_touched() if options.worker_init_fn else nullcontext():
+            yield
+        # An epoch may have had other workers before: after a resume or a death, or in a pass that was set aside.
+        reseed_once_moved(owned, self._lane, lambda: derive(key, self._first_number, options.persistent_workers))
+
+    def bequeath(self) -> tuple[Any, int, Any]:
+        return *super().bequeath()[:2], self._first_batch
+
+    def inherit(self, legacy: Legacy) -> None:
+        super().inherit(legacy)
+        self._first_batch = legacy.first_batch
+
+    def repeat(self, indices: Any) -> None:
+        if indices:
+            dataset, batched = self._spec.dataset, self._spec.batched
+            getitems = batched and batched_getter(dataset)
+            samples = getitems(indices) if getitems else [dataset[index] for index in indices]
+            self._spec.options.collate_fn(samples if batched else samples[0])
 
     def close(self) -> None:
         threads, self._threads = self._threads, None
@@ -150,15 +172,11 @@ class IndexedFetcher(BatchMaker, Fetcher):
                 "collate_fn accept fewer samples, or have the dataset give another in place of a bad one.",
             )
 
-    def _first_names(self) -> str:
-        return show(list(islice(self._names or (), 8)))
-
     def _load_watching_generators(self, task: Task, indices: Any) -> Any:
-        """Two batches of other samples that take a generator through the same states have had the same draws."""
-        owned, names = OwnedGenerators(self._spec.roots, self._seeds.repeatable), self._first_names()
-        batch = self.load(task, indices)
-        for path, move in owned.moves().items():
-            self.note().suspicions.append((_REPEATED_DRAWS.format(path), move, names + self._first_names()))
+        """A replay's second batch. A generator that is seeded for each sample ends where it ended after the first."""
+        owned = OwnedGenerators(self._spec.roots)
+        states, batch = owned.states(), self.load(task, indices)
+        self.note().drew_from = next(iter(owned.moved_since(states)), None)
         return batch
 
     def _try_substitute(self, listed: list[Any]) -> None:

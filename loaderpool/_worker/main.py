@@ -19,9 +19,10 @@ from loaderpool._native.board import Abandoned, Board
 from loaderpool._native.channel import Channel, wait
 from loaderpool._native.memory import Mapping
 
+from . import connections
 from . import handover as _handover
-from .handover import OUTSIDE_SIGNALS, STACK_SIGNAL, Handover
-from .open_files import read_only_files, take_own_offsets
+from .handover import OUTSIDE_SIGNALS, STACK_SIGNAL, Handover, Inherited
+from .open_files import descriptors, files_to_read, has_lock, take_own_offsets
 from .serve import Worker
 
 _ALL_SIGNALS = [int(number) for number in signal.valid_signals()]
@@ -52,7 +53,7 @@ def _set_up(handover: Handover, board: Board) -> None:
         os._exit(1)
     _handover.in_worker = True
     generators.loading.append(None)
-    take_own_offsets(read_only_files() if handover.open_files is None else handover.open_files)
+    _part_from_parent(handover.inherited)
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             # The same share of the CPU, but a worker that wakes doesn't push the training loop off its core.
@@ -84,6 +85,13 @@ def _set_up(handover: Handover, board: Board) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask - {*OUTSIDE_SIGNALS, STACK_SIGNAL})
 
 
+def _part_from_parent(inherited: Inherited) -> None:
+    files, closed = inherited
+    opened = list(descriptors()) if files is None else []
+    take_own_offsets(files_to_read(opened, {}) if files is None else files)
+    connections.close(connections.shared_with_parent(connections.connections(opened)) if closed is None else closed)
+
+
 def _report_stacks(handover: Handover, board: Board, parked: threading.Lock) -> None:
     """A signal to this thread interrupts no call of the dataset's, and with the GIL no frame changes under it."""
     board.reporter = threading.get_native_id()
@@ -96,8 +104,8 @@ def _report_stacks(handover: Handover, board: Board, parked: threading.Lock) -> 
 def _holds_a_lock() -> bool:
     """The lock on a file that is also mapped lasts until the process's memory has been freed."""
     for name in os.listdir("/proc/self/fdinfo"):
-        with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{name}", "rb", buffering=0) as file:
-            if b"\nlock:" in file.read(4096):
+        with contextlib.suppress(OSError):
+            if has_lock(int(name)):
                 return True
     return False
 

@@ -1,12 +1,20 @@
-"""A forked worker shares the offset of each open file with its parent and siblings, and so reads wrong bytes."""
+"""A forked worker shares the offset of each open file with its parent and siblings, and so reads wrong bytes.
+
+A log needs that, or the writers would overwrite each other. So of the files that can be written, only those get an
+offset of their own that are seen to be for reading too.
+"""
 
 import contextlib
 import fcntl
+import io
 import os
 import stat
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from loaderpool._common import ignoring
+from loaderpool._common import find, ignoring
+
+_NOT_ON_DISK = "/memfd:", "/dev/shm/torch_", "/dev/shm/pym-"  # these are only ever mapped
 
 
 class OpenFile(NamedTuple):
@@ -16,25 +24,54 @@ class OpenFile(NamedTuple):
     offset: int
 
 
-def read_only_files() -> list[OpenFile]:
-    """Taken before a fork, since the parent may read on before the child gets to look."""
-    files = []
+def identity_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def descriptors() -> Iterator[tuple[int, os.stat_result]]:
+    """All but the standard streams, and the copies of those by which programs capture output."""
+    found = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
         with ignoring(OSError):
-            if fd > 2 and (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & (os.O_ACCMODE | os.O_PATH) == os.O_RDONLY:
-                status = os.fstat(fd)
-                if stat.S_ISREG(status.st_mode) and status.st_size:  # those of /proc have no size
-                    files.append(OpenFile(fd, (status.st_dev, status.st_ino), flags, os.lseek(fd, 0, os.SEEK_CUR)))
-    return files
+            found[fd] = os.fstat(fd)
+    standard = {identity_of(status) for fd, status in found.items() if fd in (1, 2)}
+    return ((fd, status) for fd, status in found.items() if fd > 2 and identity_of(status) not in standard)
+
+
+def files_to_read(opened: list[tuple[int, os.stat_result]], roots: dict[str, Any]) -> list[OpenFile]:
+    """Taken before a fork, since the parent may read on before the child gets to look."""
+    files, unsure = list[OpenFile](), list[OpenFile]()
+    for fd, status in (each for each in opened if stat.S_ISREG(each[1].st_mode)):
+        with ignoring(OSError):
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            mode = flags & (os.O_ACCMODE | os.O_PATH)
+            file = OpenFile(fd, identity_of(status), flags, os.lseek(fd, 0, os.SEEK_CUR))
+            if mode == os.O_RDONLY and status.st_size:  # those of /proc have no size
+                files.append(file)
+            elif mode == os.O_RDWR and not os.readlink(f"/proc/self/fd/{fd}").startswith(_NOT_ON_DISK):
+                # A log is at its end. A lock belongs to the opening, so another would wait for this process's.
+                is_read = flags & os.O_APPEND or file.offset < status.st_size
+                (files if is_read and not has_lock(fd) else unsure).append(file)
+    binary = {each.fileno() for each in find(roots, _is_binary_file, everywhere=True).values()} if unsure else ()
+    return files + [file for file in unsure if file.fd in binary]
+
+
+def _is_binary_file(value: Any) -> bool:
+    raw = value.raw if type(value) is io.BufferedRandom else value
+    return type(raw) is io.FileIO and not raw.closed
+
+
+def has_lock(fd: int) -> bool:
+    with open(f"/proc/self/fdinfo/{fd}", "rb", buffering=0) as file:
+        return b"\nlock:" in file.read(4096)
 
 
 def take_own_offsets(files: list[OpenFile]) -> None:
     """Opens each again under the same number. One that can't be opened stays shared, as in torch."""
     for file in files:
         with contextlib.suppress(OSError):
-            status = os.fstat(file.fd)
-            if (status.st_dev, status.st_ino) == file.identity:
-                own = os.open(f"/proc/self/fd/{file.fd}", file.flags & ~os.O_NOFOLLOW)
+            if identity_of(os.fstat(file.fd)) == file.identity:
+                own = os.open(f"/proc/self/fd/{file.fd}", file.flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
                 try:
                     os.lseek(own, file.offset, os.SEEK_SET)
                     os.dup2(own, file.fd, os.get_inheritable(file.fd))

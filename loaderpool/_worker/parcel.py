@@ -24,7 +24,9 @@ from loaderpool._batch import SharedList, by_value, classes_of_items, reduce_to_
 from loaderpool._common import EpochStart, Options, Role, WorkerSpec, add_note, framework, warn
 from loaderpool._native.descriptor import Descriptor, memory_file
 
-from .handover import Call, explaining_pickle
+from .call import Call
+from .handover import explaining_pickle
+from .settings import LibrarySettings
 
 _SMALL = 4096  # a buffer up to this size stays in the pickle
 _ALIGNMENT = 64
@@ -39,7 +41,6 @@ _ONLY_A_COPY = (
 
 _followed: list[Any] = []  # in a worker, its copies of `Parcel._followed`
 _pending: dict[int, bytes] = {}  # changes to them that came before the spec was opened
-_rank: tuple[int, int] | None = None  # and the trainer's place among the ranks
 
 
 class Parcel:
@@ -74,7 +75,7 @@ class Parcel:
 
         with explaining_pickle(spec, lambda out: by_value.make_remote_pickler(out, reduce), "a cluster"):
             pickler = by_value.make_remote_pickler(file, reduce, set_aside)
-            pickler.dump(framework().distributed_rank())
+            pickler.dump(LibrarySettings())
             pickler.dump(spec)
             pickler.dump([classes_of_items(each) for each in lists])
             pickler.dump(self._followed)
@@ -153,20 +154,12 @@ class StoredSpec(WorkerSpec):
         return _open, (self.id, self.role, DupFd(file.fd), sizes)
 
 
-def take_rank() -> None:
-    """As soon as the framework is imported, since a module or a `__setstate__` may split the data by the rank."""
-    if _rank is not None:
-        framework().take_rank(*_rank)
-
-
 def _open(worker: int, role: Role, handle: Any, sizes: Sequence[int]) -> WorkerSpec:
-    global _rank
     with open(handle.detach(), "rb") as file:
         memory: Any = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     buffers = [memoryview(memory)[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes)]
     unpickler = pickle.Unpickler(memory, buffers=buffers[1:])
-    _rank = unpickler.load()
-    take_rank()
+    unpickler.load().apply()
     try:
         spec: WorkerSpec = unpickler.load()
         _, _followed[:], sent = (unpickler.load() for _ in range(3))

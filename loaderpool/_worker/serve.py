@@ -19,8 +19,9 @@ from loaderpool._native.memory import Slab
 from .fetcher import Fetcher
 from .frames import BEGIN, RAW_INDICES, SLAB, TASK
 from .handover import Handover
-from .parcel import take_rank
+from .review import Reviewer, inherit
 from .roles import make_fetcher
+from .settings import apply_to_framework
 from .stream import StreamEnded
 
 _CLEANUP_EVERY_NS = 10**8
@@ -73,13 +74,8 @@ class Worker(Answerer):
                 self._start()
             elif self._broken is None and start.seeds.repeatable:
                 self._publish()
-            if self._broken is None and self._fetcher is not None:
-                if start.dataset_epoch is not None:
-                    self._spec.dataset.set_epoch(start.dataset_epoch)
-                generators.scope.source, generators.any_thread = self._fetcher.rng, self._fetcher.worker_rng
-                self._fetcher.notes = None
-                self._fetcher.begin(start)
-                generators.any_thread = self._fetcher.rng_for_other_threads()
+            if self._broken is None:
+                self._prepare(self._own_fetcher, start)
         except (Abandoned, SystemExit):
             raise
         except BaseException as error:
@@ -95,6 +91,19 @@ class Worker(Answerer):
         self._board.check_owner()
         self._board.phase = Phase.IDLE
 
+    def _prepare(self, fetcher: Fetcher, start: EpochStart) -> None:
+        self._fetcher, fetcher.notes = fetcher, None
+        if start.differences is not None:
+            self._fetcher = Reviewer(fetcher, start.differences)
+        elif start.legacy is not None:
+            inherit(fetcher, start.legacy)
+        else:
+            if start.dataset_epoch is not None:
+                self._spec.dataset.set_epoch(start.dataset_epoch)
+            generators.scope.source, generators.any_thread = fetcher.rng, fetcher.worker_rng
+            fetcher.begin(start)
+            generators.any_thread = fetcher.rng_for_other_threads()
+
     def _start(self) -> None:
         """In torch's order: seeds, worker info, worker_init_fn."""
         self._started = True
@@ -104,14 +113,15 @@ class Worker(Answerer):
         self._slabs.spare = spec.options.prefetch + 2
         if spec.needs_framework:
             frameworks.load_framework()
-        self._fetcher = fetcher = make_fetcher(spec, self._board, self._slabs.reserve)
+        self._fetcher = self._own_fetcher = fetcher = make_fetcher(spec, self._board, self._slabs.reserve)
         fetcher.key_worker(self._seeds.base, for_init=True)
         generators.scope.source = generators.any_thread = fetcher.worker_rng
         self._seeds.seed_worker(spec.id)
         worker_info.asked = False
         self._enter_framework()
-        if fetcher.is_worker and spec.options.worker_init_fn is not None:
-            spec.options.worker_init_fn(spec.id)
+        with fetcher.being_initialised():
+            if fetcher.is_worker and spec.options.worker_init_fn is not None:
+                spec.options.worker_init_fn(spec.id)
         if not any(name.startswith("MALLOC_") and name != "MALLOC_ARENA_MAX" for name in os.environ):
             process.keep_heap()
         self._other_threads = time.process_time() - time.thread_time()
@@ -122,13 +132,12 @@ class Worker(Answerer):
         self._publish()
 
     def _publish(self) -> None:
-        spec, fetcher = self._spec, self._fetcher
-        assert fetcher is not None
+        spec, fetcher = self._spec, self._own_fetcher
         info = worker_info.WorkerInfo(spec.id, spec.options.num_workers, self._seeds.base + spec.id, spec.dataset)
-        worker_info.publish(info if fetcher.is_worker else None, fetcher.must_split and not spec.needs_framework)
+        worker_info.publish(info if fetcher.is_worker else None, fetcher.must_split)
 
     def _framework_imported(self) -> None:
-        take_rank()
+        apply_to_framework()
         if self._fetcher is not None:  # or else unpickling the spec imported it, and `_start` will see it
             self._enter_framework()
             self._fetcher.seed_framework()

@@ -13,11 +13,7 @@ from loaderpool._native.keys import derive
 from .fetcher import COLLATE, FETCH, Fetcher
 from .stream_cursor import Add, StreamCursor
 from .stream_draws import StreamDraws
-
-_UNSPLIT = (
-    "{} workers read this stream, and it never asks which worker it is in, so each item probably comes once from each. "
-    "Split it with get_worker_info(), or use loaderpool.Feed."
-)
+from .unsplit import Witness
 
 
 class StreamEnded(Exception):
@@ -26,7 +22,8 @@ class StreamEnded(Exception):
 
 class StreamFetcher(Fetcher):
     must_split = True
-    _passes = _number = 0
+    _number = 0
+    _witness: Witness | None = None
     _cursor: StreamCursor | None = None
     _batch_rng: np.random.Generator | None = None
 
@@ -40,6 +37,7 @@ class StreamFetcher(Fetcher):
         self.seeder = start.seeds.for_stream(self._stream_number(), self._spec.roots)
         if mark.ended:
             return
+        self._count_readers(1 if start.reads_alone else self._options.num_workers, is_at_start=not mark.batches)
         self._board.phase, self._is_repeating = FETCH, True
         self.seeder.seed(0)
         stream = self._iterable()
@@ -54,6 +52,13 @@ class StreamFetcher(Fetcher):
             if (start.named or moved_on) and hasattr(stream, "set_epoch"):
                 stream.set_epoch(start.dataset_epoch if start.named else before)
         cursor.items()
+
+    def _count_readers(self, readers: int, is_at_start: bool) -> None:
+        self._witness = None
+        if self.is_worker and self._reserve is not None:
+            worker_info.count_workers(readers)
+            if readers > 1:
+                self._witness = Witness(self._spec.dataset, is_at_start, self._options.worker_init_fn is not None)
 
     def _iterable(self) -> Any:
         return self._spec.dataset
@@ -89,38 +94,54 @@ class StreamFetcher(Fetcher):
 
     def load(self, task: Task, indices: Any) -> Any:
         if (cursor := self._cursor) is None:
+            self._note_end()
             raise StreamEnded
+        if indices is not None:  # the others have stopped
+            self._count_readers(1, is_at_start=False)
         if cursor.warnings or cursor.anew:
             self.note().warnings += cursor.warnings
             self.note().anew, cursor.anew, cursor.warnings = cursor.anew, None, []
         if is_live := self._reserve is None and cursor.stateful:
             self.note().live = cursor
         builder = self._builder()
+        witness = self._witness if self._witness and self._witness.is_comparing and not worker_info.asked else None
         try:
             follows_failure = self._failure is not None and self._failure[::2] == (cursor.batches, 0)
             prepare = self._identify_item_after_failure if follows_failure else None
-            self.samples = cursor.read(builder.add, task.wants_snapshot, prepare)
+            self.samples = cursor.read(
+                witness.noting(builder.add) if witness else builder.add, task.wants_snapshot, prepare
+            )
             if self.samples < self._size:
                 cursor.end(carries_over=self._options.keeps_dataset and self.is_worker)
                 self.close()
                 if not self.samples or self._options.drop_last:
                     raise StreamEnded
             cursor.resting = is_live and self._cursor is not None
-            return self._collate(builder)
-        except (StreamEnded, Abandoned):
+            batch = self._collate(builder)
+            if witness is not None and not worker_info.asked:
+                self.note().unasked = witness.of_batch(batch, self.samples)
+            return batch
+        except StreamEnded:
+            self._note_end()
+            raise
+        except Abandoned:
             raise
         except BaseException:
             self._note_failure(cursor)
             raise
         finally:
+            if self._witness is not None and worker_info.asked:
+                self._witness, self.note().has_asked = None, True
             if cursor.changed:
                 self.note().mark, cursor.changed = cursor.mark, False
+
+    def _note_end(self) -> None:
+        if self._witness is not None and not worker_info.asked:
+            self.note().unasked = self._witness.at_end()
 
     def _collate(self, builder: Builder) -> Any:
         if self._lane.slow:
             self._note_slow((self._number - 1) * self._size)
-        if self._number == 1 and self._options.num_workers > 1 and self.is_worker and not worker_info.asked:
-            self.note().warnings += [] if self._spec.needs_framework else [_UNSPLIT.format(self._options.num_workers)]
         self._board.phase = COLLATE
         return builder.result()
 

@@ -1,30 +1,39 @@
-"""A wrapper that forwards unknown attributes also forwards `__getitems__`, and is then never asked for a sample."""
+"""Whether to ask a dataset for whole batches.
 
-import dis
+A wrapper that forwards unknown attributes also forwards `__getitems__`, and would then never be asked for a sample.
+"""
+
 import inspect
 from typing import Any
 
-_HARMLESS = {"__getitem__", "int", "len", "AssertionError", "IndexError"}
-_COMPUTING = "BINARY_", "UNARY_", "INPLACE_", "BUILD_", "UNPACK_", "STORE_SUBSCR", "DELETE_"  # on any Python
+from loaderpool._common import framework
+
+_PASSING_ON = (
+    (lambda self, index: self.inner[index]).__code__,
+    (lambda self, index: self.inner.__getitem__(index)).__code__,
+)
 
 
-def _only_passes_on(method: Any) -> bool:
-    """Whether it is `return self.inner[index]`, with perhaps a check of the index."""
-    if not inspect.isfunction(method):
-        return True
-    names, steps = set(method.__code__.co_names), list(dis.get_instructions(method))
-    computing = [step for step in steps if step.opname.startswith(_COMPUTING)]
-    return len(names - _HARMLESS) == 1 and len(computing) + ("__getitem__" in names) == 1
+def batched_getter(dataset: Any) -> Any:
+    """Its `__getitems__`, or None if it has none, or that would bypass a `__getitem__`."""
+    return None if _bypasses(dataset) else getattr(dataset, "__getitems__", None) or None
 
 
-def bypass_warnings(dataset: Any, getitems: Any) -> list[str]:
-    kind, owner = type(dataset), getattr(getitems, "__self__", dataset)
-    if owner is dataset or inspect.getattr_static(dataset, "__getitems__", None) is not None:
-        return []
-    if _only_passes_on(getattr(kind, "__getitem__", None)):
-        return []
-    return [
-        f"{kind.__name__}.__getitem__ is never called: its __getattr__ forwards __getitems__ to a "
-        f"{type(owner).__name__}, and the loader asks that for whole batches. Set `__getitems__ = None` in "
-        f"{kind.__name__}, or define it there."
-    ]
+def _bypasses(dataset: Any) -> bool:
+    if not (getitems := getattr(dataset, "__getitems__", None)):
+        return False
+    if inspect.getattr_static(dataset, "__getitems__", None) is not None:
+        return (inner := framework().wrapped(dataset)) is None or any(map(_bypasses, inner))
+    if (own := getattr(type(dataset), "__getitem__", None)) is None:
+        return False
+    inner = _passes_on_to(dataset, own)
+    return inner is dataset or getattr(inner, "__getitems__", None) != getitems or _bypasses(inner)
+
+
+def _passes_on_to(dataset: Any, method: Any) -> Any:
+    """The attribute, if the method is no more than `return self.attribute[index]`."""
+    if inspect.isfunction(method):
+        code = method.__code__
+        if any((code.co_code, code.co_names[1:]) == (each.co_code, each.co_names[1:]) for each in _PASSING_ON):
+            return getattr(dataset, code.co_names[0], None)
+    return None

@@ -32,9 +32,17 @@ def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch
 
 
 def _stack_like_stock_worker(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
-    """torch's workers stack into a tensor of the first sample's dtype."""
+    """torch's workers stack into a tensor of the first sample's dtype. So do we, if that changes no value."""
     stacked, dtype = stack(batch), batch[0].dtype
-    return stacked.to(dtype) if torch.can_cast(stacked.dtype, dtype) else stacked
+    if stacked.dtype == dtype or not torch.can_cast(stacked.dtype, dtype):
+        return stacked
+    narrow = stacked.to(dtype)
+    return narrow if ((narrow.to(stacked.dtype) == stacked) | stacked.isnan()).all() else stacked
+
+
+def stack_widely(values: Sequence[Any]) -> torch.Tensor:
+    tensors = [each if isinstance(each, torch.Tensor) else torch.from_numpy(np.array(each)) for each in values]
+    return stack([each.to(torch.float64) for each in tensors])
 
 
 def convert(sample: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,16 +9,17 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, TensorDataset, default_collate, default_convert
 
-from loaderpool._common import Access, Framework, Parts, Shortcut, Stacking, Substitute, TableOf
+from loaderpool._common import Access, Framework, Generator, Parts, Shortcut, Stacking, Substitute, TableOf
 
 from . import _collate, _private, _sample_files, _samplers, _shared_tensors, _shortcuts, _tensors, _wrappers
+from ._generators import TorchGenerator, access_to
 from ._selected_rows import RowsByKey, RowsInGraph, is_in_graph
 
 
 class TorchFramework(Framework):
     def __init__(self) -> None:
         _tensors.describe_to_core()
-        self._generators = {"torch": _access(torch.default_generator)}
+        self._generators = {"torch": access_to(torch.default_generator)}
 
     def is_stream(self, dataset: Any) -> bool:
         return isinstance(dataset, IterableDataset)
@@ -36,12 +36,17 @@ class TorchFramework(Framework):
     rank_in = staticmethod(_samplers.rank_in)
     only_draws = staticmethod(_samplers.only_draws)
 
-    def take_rank(self, rank: int, world_size: int) -> None:
+    def settings(self) -> Any:
+        return str(torch.get_default_dtype()).removeprefix("torch."), self.distributed_rank()
+
+    def take_settings(self, settings: Any) -> None:
         """The group has no backend, so it connects to nobody, and a collective raises."""
+        dtype, group = settings
+        torch.set_default_dtype(getattr(torch, dtype))
         dist: Any = torch.distributed
-        if dist.is_available() and not dist.is_initialized():
-            dist.Backend.register_backend("loaderpool", lambda *_: dist.ProcessGroup(rank, world_size), devices=["cpu"])
-            dist.init_process_group("loaderpool", store=dist.HashStore(), rank=rank, world_size=world_size)
+        if group is not None and dist.is_available() and not dist.is_initialized():
+            dist.Backend.register_backend("loaderpool", lambda *_: dist.ProcessGroup(*group), devices=["cpu"])
+            dist.init_process_group("loaderpool", store=dist.HashStore(), rank=group[0], world_size=group[1])
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
@@ -64,6 +69,8 @@ class TorchFramework(Framework):
 
     def parts(self, dataset: Any) -> Parts | None:
         return _wrappers.parts(dataset)
+
+    wrapped = staticmethod(_wrappers.wrapped)
 
     def file_of(self, dataset: Any, index: Any, error: BaseException) -> object:
         return _sample_files.file_of(dataset, index, error)
@@ -90,6 +97,8 @@ class TorchFramework(Framework):
     def stack(self, tensors: Sequence[Any]) -> Any:
         return _collate.stack(tensors)
 
+    stack_widely = staticmethod(_collate.stack_widely)
+
     def stacking(self, collate_fn: Any, same_everywhere: bool, in_worker: bool) -> Stacking | None:
         if collate_fn is not default_collate:
             return None
@@ -112,8 +121,14 @@ class TorchFramework(Framework):
     def shared_memory(self) -> Any:
         return _shared_tensors.shared_files()
 
-    def sending_dataset(self) -> AbstractContextManager[None]:
-        return _shared_tensors.noting_moves()
+    bytes_to_send = staticmethod(_tensors.bytes_to_send)
+    storage_over = staticmethod(_tensors.storage_over)
+
+    def bytes_under(self, value: Any) -> memoryview | None:
+        return _tensors.bytes_of(value.untyped_storage()) if _tensors.has_plain_memory(value) else None
+
+    def elements_of(self, value: Any) -> Any:
+        return _tensors.elements_of(value) if _tensors.has_plain_memory(value) else None
 
     def enter_worker(self, seed: int, same_everywhere: bool, shared_memory: Any) -> None:
         torch.set_num_threads(1)
@@ -122,19 +137,20 @@ class TorchFramework(Framework):
         with contextlib.suppress(_private.Missing):
             _collate.keep_out_of_dev_shm(like_stock=not same_everywhere)
 
-    def set_worker_info(self, info: Any, on_read: Callable[[], None] | None) -> None:
+    def set_worker_info(self, info: Any, on_read: Callable[[str], bool] | None) -> None:
         """Hugging Face streams and WebDataset split themselves by torch's answer alone."""
-        # If that can't be set, they never ask which worker they are in, and Loader warns of that.
+        # If that can't be set, they never ask which worker they are in, and are treated as any such stream.
         if (kind := getattr(getattr(_private, "worker", None), "WorkerInfo", None)) is None:
             return
 
         def note_read(self: Any, name: str) -> Any:
-            if on_read is not None and name in ("id", "seed"):
-                on_read()
+            if on_read is not None and on_read(name):
+                object.__setattr__(self, "__class__", kind)
             return object.__getattribute__(self, name)
 
-        kind = kind if on_read is None else type("WorkerInfo", (kind,), {"__getattribute__": note_read})
-        _private.worker._worker_info = None if info is None else kind(**vars(info))
+        watched = {"__getattribute__": note_read, "__slots__": ()}
+        made = kind if on_read is None else type("WorkerInfo", (kind,), watched)
+        _private.worker._worker_info = None if info is None else made(**vars(info))
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed takes 200 us, to seed every backend
@@ -149,11 +165,8 @@ class TorchFramework(Framework):
         return value is torch.default_generator
 
     def access(self, value: Any) -> Access | None:
-        return _access(value) if isinstance(value, torch.Generator) else None
+        return access_to(value) if isinstance(value, torch.Generator) else None
 
-
-def _access(generator: torch.Generator) -> Access:
-    return Access(
-        lambda: generator.get_state().numpy().tobytes(),
-        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-    )
+    def as_generator(self, value: Any) -> Generator | None:
+        is_owned = issubclass(type(value), torch.Generator) and value is not torch.default_generator
+        return TorchGenerator(value) if is_owned and value.device.type == "cpu" else None

@@ -9,7 +9,7 @@ from loaderpool._common import Options, cpython, raise_if_from_handler, warn
 from loaderpool._report import report_at_exit
 
 from . import _private
-from ._loader import BYPASSED, DataLoader, TorchIterator
+from ._loader import BYPASSED, DataLoader, TorchIterator, pass_on_workers
 
 _Stock: Any = torch.utils.data.DataLoader
 _originals: dict[str, Any] = {}
@@ -70,6 +70,12 @@ def _get_iterator(loader: Any) -> Any:
     return _originals["_get_iterator"](loader)
 
 
+def _iter(loader: Any) -> Any:
+    if not isinstance(loader, DataLoader) and hasattr(loader, "_iterator"):
+        pass_on_workers(loader)
+    return _originals["__iter__"](loader)
+
+
 def _auto_collation(loader: Any) -> Any:
     if _private.is_starting_iterator(sys._getframe(1)) and not isinstance(loader, DataLoader):
         _warn_once(loader, BYPASSED.format(type(loader).__name__))
@@ -95,7 +101,8 @@ def install() -> None:
     can't be served runs on torch's own iterator, with one warning. `python -m loaderpool train.py` does this for you.
     """
     if not _originals:
-        for name, ours in ("_get_iterator", _get_iterator), ("_auto_collation", property(_auto_collation)):
+        members = {"__iter__": _iter, "_get_iterator": _get_iterator, "_auto_collation": property(_auto_collation)}
+        for name, ours in members.items():
             _originals[name] = vars(_Stock)[name]
             setattr(_Stock, name, ours)
     cpython.inherited_by_children()["loaderpool"] = _InstallInChild()

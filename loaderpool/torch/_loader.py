@@ -107,6 +107,12 @@ class TorchIterator(Iterator, _TorchIterator):  # type: ignore[misc]
             self._pipeline.close()
 
 
+def pass_on_workers(loader: Any) -> None:
+    """Before torch's `__iter__`, which would restart an iterator that the program may still be using."""
+    if isinstance(loader._iterator, TorchIterator) and loader.persistent_workers and loader.num_workers:
+        loader._iterator = loader._iterator._successor()
+
+
 def _check_shard(options: Options, indexed: bool, sampler: Any, batch_sampler: Any, shuffle: Any) -> tuple[None, Any]:
     """Returns the `sampler` and `shuffle` arguments. A framework that rebuilds a loader passes our own sampler back."""
     if options.seed is None:
@@ -151,7 +157,7 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         multiprocessing_context: "fork", "spawn", "forkserver" or a context. The default is multiprocessing's.
         generator: What the shuffle and the workers' seeds are drawn from, as in torch. Not with `seed`.
         prefetch_factor: Batches in the making for each worker, 2 unless given.
-        persistent_workers: Keeps the workers, with their copy of the dataset, between epochs.
+        persistent_workers: Keeps the workers between epochs, for as long as the dataset stays the same.
         pin_memory_device: As in torch, which has deprecated it.
         in_order: False delivers batches as they finish.
         seed: Decides the order and the augmentation of each epoch, whatever `num_workers` is (a stream needs the same
@@ -286,6 +292,10 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         make_stages = partial(pinning_for, device) if needs_pinning(device) else plan.make_stages
         has_workers = plan.source.options.num_workers > 0
         return replace(plan, make_stages=make_stages, make_transfer=partial(make_transfer, device, has_workers))
+
+    def __iter__(self) -> Any:
+        pass_on_workers(self)
+        return super().__iter__()
 
     def _get_iterator(self) -> Any:
         """torch's own `__iter__` calls this, and a persistent iterator's `_reset`. Subclasses wrap it."""

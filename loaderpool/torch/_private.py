@@ -1,5 +1,6 @@
 """Every private name of torch's that we use. Each is looked up when it is needed, and a test checks that all exist."""
 
+import ctypes
 import functools
 import inspect
 import pkgutil
@@ -81,6 +82,11 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         parts = tensor.offsets(), tensor.lengths(), tensor.values()  # type: ignore[attr-defined]
         return [part for part in parts if part is not None]
     return [tensor.values() if tensor.is_nested else tensor]
+
+
+def memory_of(generator: torch.Generator) -> memoryview:
+    """The start of a CPU generator's C++ object, which has its position and is more than twice as long."""
+    return memoryview((ctypes.c_char * 1024).from_address(generator._cdata)).cast("B")  # type: ignore[attr-defined]
 
 
 def hooks(step: Any) -> bool:

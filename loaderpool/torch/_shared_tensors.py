@@ -1,10 +1,8 @@
 """Tensors that the user put in shared memory before the workers started. They arrive as that memory, as in torch."""
 
-import contextlib
 import os
 import re
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,6 @@ from . import _mapped_tensors, _private
 
 _FileId = tuple[int, int] | str  # a device and inode or, under the file_system strategy, a name
 
-_moved_by_spawn: set[_FileId] = set()  # pickling a dataset shares all its tensors, which the user didn't ask for
 _inherited: dict[_FileId, int] | None = None  # in a worker: the main process's files, with its descriptors
 _mapped: weakref.WeakValueDictionary[_FileId, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
@@ -29,7 +26,7 @@ def _identify(file: int | str) -> _FileId:
     return status.st_dev, status.st_ino
 
 
-def _open_files() -> dict[_FileId, int]:
+def shared_files() -> dict[_FileId, int]:
     found: dict[_FileId, int] = {}
     if torch.multiprocessing.get_sharing_strategy() == "file_system":  # type: ignore[no-untyped-call]
         found = dict.fromkeys(
@@ -42,22 +39,6 @@ def _open_files() -> dict[_FileId, int]:
     return found
 
 
-def shared_files() -> dict[_FileId, int]:
-    files = _open_files()
-    _moved_by_spawn.intersection_update(files)
-    return {file: fd for file, fd in files.items() if file not in _moved_by_spawn}
-
-
-@contextlib.contextmanager
-def noting_moves() -> Iterator[None]:
-    before = _open_files()
-    try:
-        with _mapped_tensors.made_picklable():
-            yield
-    finally:
-        _moved_by_spawn.update(_open_files().keys() - before.keys())
-
-
 def _file_of(storage: torch.UntypedStorage) -> _FileId:
     with ignoring(RuntimeError):  # it has a name and no descriptor
         return _identify(_private.shared_fd(storage))
@@ -68,7 +49,7 @@ def was_shared_by_user(storage: Any) -> bool:
     """In a worker, that means before it started: what it shares itself may be a buffer that it reuses."""
     if not storage.is_shared() or _mapped_tensors.maps_a_file(storage):
         return False
-    return _file_of(storage) not in _moved_by_spawn if _inherited is None else _file_of(storage) in _inherited
+    return _inherited is None or _file_of(storage) in _inherited
 
 
 def inherit(files: dict[_FileId, int]) -> None:

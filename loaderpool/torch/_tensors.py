@@ -97,6 +97,33 @@ def bytes_of(storage: torch.UntypedStorage) -> memoryview:
     return memoryview(memory).cast("B")
 
 
+def has_plain_memory(value: Any) -> bool:
+    if not (issubclass(type(value), torch.Tensor) and value.is_cpu and value.layout is torch.strided):
+        return False
+    with ignoring(RuntimeError, NotImplementedError):  # a subclass that only wraps others has none
+        return not value.is_nested and bool(value.untyped_storage().data_ptr())
+    return False
+
+
+def elements_of(tensor: torch.Tensor) -> Any:
+    size, memory = tensor.element_size(), bytes_of(tensor.untyped_storage())
+    strides = [size * step for step in tensor.stride()]
+    return np.ndarray(tensor.shape, f"V{size}", memory, int(size * tensor.storage_offset()), strides)
+
+
+def bytes_to_send(value: Any) -> memoryview | None:
+    if not (isinstance(value, torch.UntypedStorage) and value.device.type == "cpu" and value.nbytes()):
+        return None
+    return None if _shared_tensors.was_shared_by_user(value) else bytes_of(value)
+
+
+def storage_over(array: Any) -> torch.UntypedStorage:
+    """torch would warn of a file that is mapped for reading only, though it has said so in the training process."""
+    memory: Any = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+    memory.owner = array
+    return _storage_over(memory)
+
+
 def _storage_over(memory: Any) -> torch.UntypedStorage:
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 

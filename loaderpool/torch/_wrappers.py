@@ -16,6 +16,16 @@ def _behaves_as(dataset: Any, kind: type) -> bool:
     return inherited and is_unpatched(dataset, *methods)
 
 
+def wrapped(dataset: Any) -> list[Any] | None:
+    for kind in Subset, StackDataset:
+        if getattr(type(dataset), "__getitems__", None) is kind.__getitems__:
+            if type(dataset).__getitem__ is not kind.__getitem__:
+                return None
+            inner = [dataset.dataset] if kind is Subset else dataset.datasets
+            return list(inner.values() if isinstance(inner, dict) else inner)
+    return []
+
+
 def parts(dataset: Any) -> Parts | None:
     if not callable(getattr(dataset, "__getitems__", None)):
         return Parts([dataset], next)

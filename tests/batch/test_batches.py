@@ -105,7 +105,7 @@ def test_other_things_keep_their_class_and_identity():
         (["a", "b"], ["a", "b"]),
         ([(1, "a"), (2, "b")], [np.array([1, 2]), ("a", "b")]),
         ([(1, "a"), [2, "b"]], [np.array([1, 2]), ("a", "b")]),
-        ([{"s": "a"}, {"s": "b", "extra": 1}], {"s": ["a", "b"]}),
+        ([{"s": "a"}, {"s": "b"}], {"s": ["a", "b"]}),
         ([Pair(1, [2.0]), Pair(3, [4.0])], Pair(np.array([1, 3]), [np.array([2.0, 4.0])])),
         ([OrderedDict(a=1), OrderedDict(a=2)], OrderedDict(a=np.array([1, 2]))),
         ([UserDict(a=1), UserDict(a=2)], UserDict(a=np.array([1, 2]))),

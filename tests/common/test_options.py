@@ -18,9 +18,9 @@ def test_the_signature_has_each_option_with_its_default():
 
 
 def test_each_option_says_what_running_workers_make_of_a_change():
-    old = Options(num_workers=1, collate_fn=list)
+    old = Options(num_workers=1, worker_init_fn=list)
     assert replace(old, num_workers=2).for_running_workers(old) is None
-    assert replace(old, collate_fn=sum, max_skips=3).for_running_workers(old) == replace(old, max_skips=3)
+    assert replace(old, worker_init_fn=sum, max_skips=3).for_running_workers(old) == replace(old, max_skips=3)
 
 
 def test_an_assigned_option_is_checked_at_the_next_iter():

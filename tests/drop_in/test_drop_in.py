@@ -162,7 +162,8 @@ def test_it_is_torchs_class_with_torchs_signature():
     loader = DataLoader[int](Made(5), np.int64(2), num_workers=1, max_skips=np.int8(3), persistent_workers=True)
     assert isinstance(loader, stock.DataLoader) and type(loader.batch_sampler) is stock.BatchSampler
     assert (vars(loader)["max_skips"], len(loader), len(iter(loader))) == (3, 3, 3)
-    assert iter(loader) is iter(loader) and flat(pickle.loads(pickle.dumps(loader))) == flat(loader)
+    assert len(list(first := iter(loader))) == 3 and iter(loader) is first
+    assert flat(pickle.loads(pickle.dumps(loader))) == flat(loader)
     with pytest.raises(ValueError, match="should not be set"):
         loader.batch_size = 3
 

@@ -1,19 +1,16 @@
-"""The silent ways to train on wrong data: each gets one warning, its near misses none, and the batches stay torch's."""
+"""Silent ways to train on wrong data with torch's loader: wrappers, collation, short epochs and a repeated order."""
 
-import functools
-import itertools
-import mmap
 import os
-import random
 import warnings
+from collections import deque
 
 import numpy as np
 import pytest
 import torch
 import torch.utils.data as stock
-from support import Made, assert_same
+from support import Batched, Made, assert_same, flat
 
-from loaderpool import Loader, default_collate
+from loaderpool import Loader
 from loaderpool.torch import DataLoader
 
 
@@ -31,131 +28,9 @@ def assert_warns_once(action, text):
     assert len(messages) == bool(text) and all(text in message for message in messages), messages
 
 
-class Owner(Made):
-    def __init__(self, generator, draw):
-        super().__init__(16)
-        self.settings, self.draw = {"noise": generator}, draw
-
-    def __getitem__(self, index):
-        return self.draw(self.settings["noise"], index)
-
-
-GENERATORS = [
-    (np.random.default_rng, lambda own, index: own.random()),
-    (np.random.RandomState, lambda own, index: own.random()),
-    (random.Random, lambda own, index: own.random()),
-    (torch.Generator, lambda own, index: torch.rand((), generator=own)),
-]
-
-
-@pytest.mark.parametrize("options", [{"num_workers": 2}, {"num_workers": 2, "seed": 0}, {"num_workers": 1}])
-@pytest.mark.parametrize("make, draw", GENERATORS)
-@pytest.mark.sweep(2)
-def test_workers_that_repeat_an_owned_generators_draws(make, draw, options):
-    loader = DataLoader(Owner(make(), draw), 4, True, **options)
-    assert_warns_once(lambda: [list(loader) for _ in range(3)], "generator dataset.settings['noise']")
-
-
-def seed_own(worker):
-    stock.get_worker_info().dataset.settings["noise"].seed(torch.initial_seed())
-
-
-class SameShuffle(stock.IterableDataset):
-    def __init__(self):
-        self.own = random.Random(0)
-
-    def __iter__(self):
-        me = stock.get_worker_info()
-        return itertools.islice((self.own.random() for _ in range(16)), me.id, None, me.num_workers)
-
-
-@pytest.mark.parametrize(
-    "dataset, options",
-    [
-        (Owner(random.Random(), lambda own, index: own.random()), {"worker_init_fn": seed_own}),
-        (Owner(random.Random(), lambda own, index: own.seed(index) or own.random()), {}),
-        (Owner(random.Random(), lambda own, index: own.seed(0) or own.random()), {}),
-        (Owner(random.Random(), lambda own, index: index), {}),
-        (Owner(np.random.mtrand._rand, lambda own, index: own.random()), {}),
-        (Owner(random.Random(), lambda own, index: own.random()), {"num_workers": 0}),
-        (Owner(random.Random(), lambda own, index: own.random()), {"num_workers": 1, "persistent_workers": True}),
-        (SameShuffle(), {}),
-    ],
-)
-def test_generators_that_are_used_rightly(dataset, options):
-    with DataLoader(dataset, 2, **{"num_workers": 2, **options}) as loader:
-        assert_warns_once(lambda: [list(loader) for _ in range(3)], None)
-
-
-class Scale:
-    def __init__(self, factor):
-        self.factor = factor
-
-    def __call__(self, value):
-        return value * self.factor
-
-
-class Staged:
-    epoch, side, title = 0, 32, "unused"
-
-    def __init__(self):
-        self.steps, self.items, self.calls, self.handle, self.log = [Scale(1)], list(range(99)), 0, None, []
-        self.shared, self.missing = mmap.mmap(-1, 1), float("nan")
-        self.spare, self.factor = Scale(1), 1
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        self.calls += 1
-        self.handle = self.handle or "opened"
-        self.log.append(self.missing)
-        return self.steps[0](self.items[index]) + self._extra()
-
-    def _extra(self):
-        return self.epoch + self.side + self.shared[0]
-
-
-@pytest.mark.parametrize(
-    "change, path",
-    [
-        (lambda loader, data: setattr(data, "side", 64), "dataset.dataset.side"),
-        (lambda loader, data: data.set_epoch(1), "dataset.dataset.epoch"),
-        (lambda loader, data: setattr(data, "steps", [Scale(2)]), "dataset.dataset.steps[0].factor"),
-        (lambda loader, data: data.items.reverse(), "dataset.dataset.items"),
-        (lambda loader, data: setattr(loader, "collate_fn", len), "collate_fn was changed"),
-        (lambda loader, data: setattr(data, "steps", [abs]), "dataset.dataset.steps"),
-        (lambda loader, data: setattr(data.spare, "factor", 5), None),
-        (lambda loader, data: setattr(data, "factor", 5), None),
-        (lambda loader, data: setattr(data, "side", 32), None),
-        (lambda loader, data: setattr(data, "title", "new"), None),
-        (lambda loader, data: data[0], None),
-        (lambda loader, data: data.shared.write(b"5"), None),
-        (lambda loader, data: setattr(data, "steps", [Scale(1)]), None),
-        (lambda loader, data: setattr(loader, "collate_fn", functools.partial(sum, start=0)), None),
-        (lambda loader, data: (setattr(data, "side", 64), loader.close()), None),
-    ],
-)
-def test_a_change_that_persistent_workers_do_not_see(change, path):
-    options = {"num_workers": 1, "persistent_workers": True, "collate_fn": functools.partial(sum, start=0)}
-    with DataLoader(stock.Subset(data := Staged(), range(4)), 2, **options) as loader:
-        list(loader), change(loader, data)
-        assert_warns_once(lambda: [list(loader), list(loader)], path)
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_an_epoch_that_the_workers_do_get(persistent):
-    with DataLoader(data := Staged(), 2, num_workers=1, persistent_workers=persistent) as loader:
-        tell = loader.set_epoch if persistent else data.set_epoch
-        assert_warns_once(lambda: [(tell(epoch), list(loader)) for epoch in range(3)], None)
-
-
 class Forwarding:
-    def __init__(self):
-        self.inner = stock.Subset(range(9), [0, 1])
+    def __init__(self, inner=None):
+        self.inner = stock.Subset(range(9), [0, 1]) if inner is None else inner
 
     def __getattr__(self, name):
         return getattr(self.inner, name)
@@ -168,48 +43,98 @@ class Forwarding:
         return self.inner[index]
 
 
+WRAPPERS = {
+    "adds": lambda self, index: self.inner[index] + 100,
+    "compares": lambda self, index: self.inner[index] > 0,
+    "shifts": lambda self, index: self.inner[1 - index],
+    "is constant": lambda self, index: self.inner[1],
+    "asks another": lambda self, index: self.other[index],
+    "passes on": Forwarding.__getitem__,
+}
+AROUND = {
+    "nothing": lambda dataset: dataset,
+    "a subset": lambda dataset: stock.Subset(dataset, [1, 0]),
+    "a stack": lambda dataset: stock.StackDataset(dataset, Batched(2)),
+    "another": lambda dataset: Forwarding(stock.Subset(dataset, deque([1, 0]))),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.sweep(3)
+def test_a_wrappers_own_getitem_is_called(wrapper, around, workers):
+    dataset = AROUND[around](type("Wrapper", (Forwarding,), {"__getitem__": WRAPPERS[wrapper], "other": [7, 8]})())
+    expected = [stock.default_collate([dataset[0], dataset[1]])]
+    assert_warns_once(lambda: assert_same(list(DataLoader(dataset, 2, num_workers=workers)), expected), None)
+
+
+class OnlyBatches:
+    def __getitems__(self, indices):
+        return [10 * index for index in indices]
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {},
+        {"__getitem__": lambda self, index: self.inner.__getitem__(index)},
+        {"__getitem__": lambda self, index: -1, "__getitems__": lambda self, indices: self.inner.__getitems__(indices)},
+    ],
+)
+def test_a_wrapper_that_only_passes_on_or_has_batches_of_its_own_is_asked_for_batches(members):
+    assert flat(DataLoader(type("Wrapper", (Forwarding,), members)(OnlyBatches()), 2)) == [0, 10]
+
+
+def test_a_subclass_of_a_stack_that_overrides_getitem():
+    kind = type("First", (stock.StackDataset,), {"__getitem__": lambda self, index: -self.datasets[0][index]})
+    assert flat(DataLoader(kind([1, 2], [3, 4]), 2)) == [-1, -2]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "seed": 0}])
+@pytest.mark.parametrize(
+    "samples, dtype",
+    [
+        ([np.array([1], np.uint8), np.array([300], np.int32)], torch.int32),
+        ([torch.ones(1).half(), torch.tensor([1e5])], torch.float32),
+        ([torch.ones(1), torch.tensor([0.1], dtype=torch.float64)], torch.float64),
+        ([torch.ones(1), torch.tensor([2**24 + 1])], torch.float64),
+        ([torch.ones(1).bfloat16(), torch.tensor([257])], torch.float64),
+        ([2**24 + 1, 0.5], torch.float64),
+        ([1, 1e300], torch.float64),
+        ([np.float32(1), np.int64(2**24 + 1)], torch.float64),
+        ([1, 0.5], torch.float32),
+        ([torch.ones(1), torch.tensor([3])], torch.float32),
+    ],
+)
+@pytest.mark.sweep(2)
+def test_collation_widens_where_a_value_would_change(samples, dtype, options):
+    ((batch,),) = DataLoader([({"x": samples[0]},), [{"x": samples[1]}]], 2, **options)
+    assert batch["x"].dtype == dtype
+    assert batch["x"].tolist() == [each.tolist() if hasattr(each, "tolist") else each for each in samples]
+
+
+def test_torchs_collate_function_inside_ones_own_widens_too():
+    samples = [torch.tensor(1, dtype=torch.uint8), torch.tensor(300)]
+    assert flat(DataLoader(samples, 2, num_workers=1, collate_fn=lambda batch: stock.default_collate(batch))) == [
+        1,
+        300,
+    ]
+
+
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    "members, text",
+    "samples, error, text",
     [
-        ({"__getitem__": lambda self, index: self.inner[index] + 100}, "Wrapper.__getitem__ is never called"),
-        ({"__getitem__": lambda self, index: self.inner[index][0]}, "Wrapper.__getitem__ is never called"),
-        ({"__getitem__": lambda self, index: self.inner.__getitem__(index)}, None),
-        ({"__getitem__": lambda self, index: -index, "__getitems__": None}, None),
-        ({"__getitem__": lambda self, index: -index, "__getitems__": lambda self, indices: indices}, None),
-        ({"__getitem__": lambda self, index: self.inner[int(index)]}, None),
-        ({"__getitem__": lambda self, index: self.inner[index + 1]}, "never called"),
-        ({}, None),
+        ([{"x": 1}, {"x": 2, "mask": 3}], KeyError, r"sample\['mask'\].*no value in sample 0, but one in sample 1"),
+        ([[{"x": 1}], ({"x": 2, "mask": 3},)], KeyError, r"sample\[0\]\['mask'\]"),
+        ([{"x": 0.5}, {"x": 2**53 + 1}], OverflowError, r"sample\['x'\].*would change 9007199254740993"),
     ],
 )
-def test_a_wrapper_that_is_bypassed(members, text, workers):
-    dataset = type("Wrapper", (Forwarding,), members)()
-    loader, expected = DataLoader(dataset, 2, num_workers=workers), list(stock.DataLoader(dataset, 2))
-    assert_warns_once(lambda: [assert_same(list(loader), expected) for _ in range(2)], text)
-
-
-@pytest.mark.parametrize(
-    "samples, text",
-    [
-        ([np.array([1], np.uint8), np.array([300], np.int32)], "data: sample 1 is changed"),
-        ([{"x": torch.ones(1).half()}, {"x": torch.tensor([1e5])}], "sample['x'] of sample 1 is changed"),
-        ([torch.ones(1), torch.tensor([2**24 + 1])], "is changed"),
-        ([{"x": 1}, {"x": 2, "mask": 3}], "loses the key 'mask'"),
-        ([[{"x": 1}], ({"x": 2, "mask": 3},)], "sample[0] of sample 1 loses the key 'mask'"),
-        ([np.array([1], np.uint8), np.array([200], np.int32)], None),
-        ([torch.ones(1), torch.tensor([0.1], dtype=torch.float64)], None),
-        ([torch.ones(1), torch.tensor([float("nan")]).half()], None),
-        ([1, 0.1], None),
-        ([{"x": 1, "y": "a"}, {"y": "b", "x": 2}], None),
-    ],
-)
-def test_collation_that_loses_data(samples, text):
-    loader = DataLoader(samples * 2, 2, num_workers=1)
-    assert_warns_once(lambda: [list(loader), list(loader)], text)
-
-
-def test_so_does_our_own_collate_function():
-    assert_warns_once(lambda: default_collate([{"x": 1}, {"x": 2, "y": 3}]), "loses the key 'y'")
+def test_collation_refuses_to_lose_data(samples, error, text, workers, kind):
+    with pytest.raises(error, match=text):
+        list(kind(samples, 2, num_workers=workers))
 
 
 class Split(stock.IterableDataset):
@@ -227,13 +152,14 @@ def test_a_stream_that_is_shorter_than_its_length(kind):
         asks and len(loader)
         for _ in loader:
             pass
+        return str(loader.stats())
 
     short, whole = (kind(Split(), 32, num_workers=2, drop_last=drop_last, seed=0) for drop_last in (True, False))
-    assert_warns_once(lambda: epoch(short, asks=False), None)
-    assert_warns_once(lambda: [epoch(short), epoch(short)], "0 batches, not 1")
-    assert_warns_once(
-        lambda: [epoch(whole), next(iter(whole)), whole.load_state_dict(whole.state_dict()), epoch(whole)], None
-    )
+    assert "short epoch" not in epoch(short, asks=False)
+    assert_warns_once(lambda: epoch(short), None)
+    assert "0 batches, where len(loader) said 1" in epoch(short)
+    epoch(whole), next(iter(whole)), whole.load_state_dict(whole.state_dict())
+    assert "short epoch" not in epoch(whole)
 
 
 def train(epochs=3, shuffle=True, set_epoch=None, steps=1, peek=False, keeps=True):

@@ -91,11 +91,11 @@ def test_albumentations(run_ranks):
         loader = Loader(later := Crops(None, None), 1, seed=0)
         list(loader), [step.set_random_seed(3) for step in later.steps]
         assert all(len(set(batch[0])) == 1 for batch in loader)
-        try:
-            list(DataLoader(Crops(None), 2, num_workers=2))
-        except UserWarning as warning:
-            assert "dataset.steps[0].py_random" in str(warning)
-            print("passed")
+        # Without a seed, only each worker's first sample repeats.
+        loader = DataLoader(Crops(7, 7), 1, num_workers=2)
+        crops = [batch[0].tolist() for _ in range(2) for batch in loader]
+        assert all(image == mask for image, mask in crops) and len({{image for image, _ in crops}}) == 13
+        print("passed")
     """)
 
 

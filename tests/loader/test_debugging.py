@@ -176,7 +176,7 @@ def test_replay_runs_a_worker_init_fn_in_workers_of_its_own():
     for loader in make(int), make(lambda _: random.random(), num_workers=1, persistent_workers=True):
         with pytest.raises(ValueError, match="depends on which worker"):
             loader.replay(0, 1)
-    with pytest.raises(ValueError, match="generator that the dataset owns"):
+    with pytest.raises(ValueError, match="draws from own"):
         make(int, lambda _: own.random() < 2).replay(0, 1)
     with pytest.raises(ZeroDivisionError):
         make(lambda _: 1 / 0).replay(0, 1)

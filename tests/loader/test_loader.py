@@ -107,14 +107,6 @@ def test_streams_take_turns_and_each_has_its_own_tail(drop_last, expected):
             assert [batch[:, 0].tolist() for batch in loader] == expected
 
 
-def test_a_stream_that_never_splits_itself_gets_a_warning():
-    with pytest.warns(UserWarning, match="never asks which worker.*Feed") as caught:
-        assert sorted(flat(Loader(iter(range(3)), num_workers=2))) == [0, 0, 1, 1, 2, 2]
-    assert [w.filename for w in caught if "Feed" in str(w.message)] == [
-        __file__.replace("loader/test_loader", "support")
-    ]
-
-
 def test_a_huge_batch_size_on_a_stream_means_all_of_it():
     (batch,) = Loader((np.full(1000, i) for i in range(5)), 10**9)
     assert batch[:, 0].tolist() == [0, 1, 2, 3, 4]

@@ -1,14 +1,13 @@
 """What a worker gets from the training process: open files, classes that have no name, and other threads' locks."""
 
 import io
-import os
 import tarfile
 import threading
 
 import pytest
-from support import Made, flat, full_text
+from support import Made, full_text
 
-from loaderpool import Loader, WorkerTimeoutError, get_worker_info
+from loaderpool import Loader, WorkerTimeoutError
 
 
 def test_workers_read_the_right_bytes_from_an_archive_that_was_opened_before_the_fork(tmp_path):
@@ -21,21 +20,6 @@ def test_workers_read_the_right_bytes_from_an_archive_that_was_opened_before_the
         dataset = Made(400, lambda index: set(archive.extractfile(members[index]).read()) == {index % 251})
         for _ in Loader(dataset, 4, True, num_workers=4, multiprocessing_context="fork"):
             assert _.all() and dataset[7]
-
-
-def test_only_read_only_files_of_a_map_style_dataset_get_their_own_offset(tmp_path):
-    (tmp_path / "file").write_bytes(bytes(range(9)))
-
-    class Stream:
-        def __iter__(self):
-            yield get_worker_info() and os.read(reading.fileno(), 1)[0]
-
-    with open(tmp_path / "file", "rb", 0) as reading, open(tmp_path / "file", "r+b", 0) as writing:
-        (tmp_path / "file").unlink(), reading.seek(2)
-        both = Made(2, lambda _: (reading.read(1)[0], writing.read(1)[0], os.get_inheritable(reading.fileno())))
-        own, shared, inheritable = zip(*Loader(both, None, num_workers=2, multiprocessing_context="fork"))
-        assert own == (2, 2) and sorted(shared) == [0, 1] and not any(inheritable) and reading.tell() == 2
-        assert sorted(flat(Loader(Stream(), num_workers=2, multiprocessing_context="fork"))) == [2, 3]
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

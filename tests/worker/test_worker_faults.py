@@ -330,6 +330,7 @@ def test_a_batch_that_cannot_be_unpickled_is_an_error_at_its_place():
         ({"x": [np.ones((2, 4))]}, r"sample\['x'\]\[0\].*shape \(2, 3\) in sample 10, but shape \(2, 4\) in sample 12"),
         ({"x": [1, 2]}, r"sample\['x'\].*length 1 in sample 10, but length 2 in sample 12"),
         ({"y": 1}, r"sample\['x'\].*a value in sample 10, but none in sample 12"),
+        ({"x": [np.ones((2, 3))], "y": 1}, r"sample\['y'\].*no value in sample 10, but one in sample 12"),
         (None, "a mapping in sample 10, but type NoneType in sample 12"),
     ],
 )

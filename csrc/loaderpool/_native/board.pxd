@@ -1,5 +1,7 @@
 from libc.stdint cimport int64_t
 
+from loaderpool._native.tripwire cimport Tripwire
+
 cdef extern from "board.h":
     enum: LP_MAX_THREADS, LP_IDLE, LP_FETCH, LP_COLLATE, LP_PICKLE
     ctypedef struct lp_slot:
@@ -24,6 +26,7 @@ cdef class Lane:
     cdef public double slow_from, fetching
     cdef readonly list slow
     cdef public Py_ssize_t taken
+    cdef public Tripwire tripwire
     cpdef begin_batch(self)
     cdef double enter(self, int64_t offset) except -1
     cdef int leave(self, double started) except -1

@@ -135,9 +135,13 @@ cdef class Lane:
         self.slot.offset = -1
         if self.slow:
             self.slow = []
+        if self.tripwire is not None:
+            self.tripwire.check()
 
     cdef double enter(self, int64_t offset) except -1:
         self.board.check_wanted()
+        if self.tripwire is not None:
+            self.tripwire.check()
         self.board.fields.phase = LP_FETCH
         self.slot.offset = offset
         return now()

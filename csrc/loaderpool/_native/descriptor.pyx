@@ -11,7 +11,14 @@ from posix.unistd cimport close as close_fd, dup, ftruncate, pipe
 import os
 
 cdef extern from "<sys/socket.h>":
-    enum: AF_UNIX, SOCK_STREAM, SOCK_CLOEXEC
+    enum: AF_UNIX, AF_INET, AF_INET6, SOCK_STREAM, SOCK_CLOEXEC, SOL_SOCKET, SO_TYPE
+    ctypedef unsigned int socklen_t
+    struct sockaddr:
+        pass
+    struct sockaddr_storage:
+        int ss_family
+    int getpeername(int fd, sockaddr *address, socklen_t *size)
+    int getsockopt(int fd, int level, int name, void *value, socklen_t *size)
     int socketpair(int domain, int kind, int protocol, int *fds)
 
 cdef extern from "<sys/eventfd.h>":
@@ -105,6 +112,15 @@ def memory_file(bytes name, bint inherit=False):
 
 def process_handle(int pid):
     return opened("pidfd_open", lp_pidfd_open(pid))
+
+
+def family_of_connection(int fd):
+    cdef sockaddr_storage peer
+    cdef int kind
+    cdef socklen_t peer_size = sizeof(peer), kind_size = sizeof(kind)
+    if getpeername(fd, <sockaddr *>&peer, &peer_size) < 0 or getsockopt(fd, SOL_SOCKET, SO_TYPE, &kind, &kind_size) < 0:
+        return 0
+    return peer.ss_family if kind == SOCK_STREAM and peer.ss_family in (AF_INET, AF_INET6) else 0
 
 
 def close_inherited(keep):

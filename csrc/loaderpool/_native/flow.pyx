@@ -63,14 +63,16 @@ cdef class Flow:
                 if first:
                     self._counters.first_wait = self._counters.waited
 
-    def preview(self):
+    def preview(self, is_enough):
         cdef list tasks = []
+        cdef double started = now()
         try:
             self.mid_step = True
             self._fill()
             self.absorb(NOTHING)
-            while self._scheduler.undelivered:
+            while self._scheduler.undelivered and not is_enough(tasks):
                 tasks.append(self._scheduler.pop() or self.wait())
+                self._fill()
             self.mid_step = False
             return tasks
         except BaseException as error:
@@ -78,6 +80,7 @@ cdef class Flow:
             raise
         finally:
             self._scheduler.put_back(tasks)
+            self._counters.waited += now() - started
 
     cdef open_due(self):
         cdef Task task = self._due
@@ -214,13 +217,16 @@ cdef class Stepper:
     cdef public object _lock, _is_watched
     cdef public bint _unread
 
+    @cython.nonecheck(True)
     def __next__(self):
         cdef Flow flow = self._pipeline
-        if flow is None or flow._pid != own_pid():
+        if flow is not None and flow._pid != own_pid():
             self._check_usable()
         note_usual_handlers()
         with self._lock:
             try:
+                if self._pipeline is None:
+                    self._go_on_alone()
                 batch = self._prepare_watched() if self._is_watched and self._is_watched() else self._prepare()
             except StopIteration as stop:
                 raise self._unmask(stop) from stop

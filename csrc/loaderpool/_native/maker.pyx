@@ -11,10 +11,10 @@ from loaderpool._native.tasks cimport Task
 cdef class BatchMaker:
     cdef public Board _board
     cdef public Lane _lane
-    cdef public object seeder, _collator, _reserve, _samples, _shortcut, _names
+    cdef public object seeder, _collator, _reserve, _samples, _shortcut, _names, _first_batch
     cdef public dict _generators
-    cdef public int64_t samples, _number, _place, _loads
-    cdef public bint _batched, _is_plain, _may_substitute, _names_are_places, _reseeds, _minds_ranks
+    cdef public int64_t samples, _number, _place, _loads, _first_number
+    cdef public bint _batched, _is_plain, _may_substitute, _names_are_places, _reseeds, _minds_ranks, _replays
 
     cpdef load_by_shortcut(self, Task task, indices):
         if self._shortcut is None or task.one_by_one or task.omit:
@@ -33,7 +33,7 @@ cdef class BatchMaker:
         if batch is not None:
             return batch
         self._loads += 1
-        if self._loads == 2 and self._reserve is not None:  # the first batch is the one that the loop waits for
+        if self._loads == 2 and self._replays:
             return self._load_watching_generators(task, indices)
         self._number, self._place = task.number, task.place
         if type(indices) is Indices:
@@ -41,6 +41,8 @@ cdef class BatchMaker:
         else:
             listed = [indices] if not self._batched else indices if type(indices) is list else list(indices)
         self._names = range(task.place, task.place + len(listed)) if self._names_are_places else listed
+        if self._first_batch is None:
+            self._first_number, self._first_batch = task.number, () if self._names_are_places else listed
         if self._minds_ranks:
             return self._load_among_ranks(task, indices, listed)
         if self._is_plain and listed and not (task.one_by_one or task.omit or self._may_substitute):

@@ -97,6 +97,10 @@ cdef class Scheduler:
         if 0 <= worker < self.workers:
             self.is_retired[worker] = self.retired = True
 
+    def unfinished(self):
+        sent = [task for queue in self.queues for task in queue]
+        return list(self.line) if self.in_order else [*self.line, *sent]
+
     def drop_finished(self):
         line, self.line = self.line, deque()
         return [task.reply for task in line if task.reply is not None]

@@ -90,7 +90,7 @@ cdef class Node:
                 if part is missing:
                     return False
             if len(value) > len(parts):
-                stacker.rules.on_more_keys(dict.fromkeys(self.keys), value, self.path, self.rows)
+                return False
             for i in range(len(parts)):
                 (<Node>self.children[i]).add(parts[i], stacker)
             return True

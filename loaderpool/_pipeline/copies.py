@@ -1,0 +1,116 @@
+"""Keeping persistent workers' copies of the dataset and the collate_fn as the training process has them.
+
+| What has changed | Then |
+|---|---|
+| Only what a worker has come to by itself, as when a look at one sample fills a cache | Nothing |
+| A stream's plain values | They are set in the workers, which keep their positions |
+| Anything else | New workers take over, and go on with the old ones' random numbers |
+
+A map-style dataset isn't mended in place, since a change may come with one that can't be seen here: `set_epoch` empties
+a cache that only the workers had filled.
+"""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from loaderpool._batch import dump_plain
+from loaderpool._common import (
+    ABSENT,
+    UNKNOWN,
+    AsSent,
+    Change,
+    Difference,
+    EpochStart,
+    Legacy,
+    Outcome,
+    Seeds,
+    Task,
+    Verdict,
+    WorkerDiedError,
+    WorkerTimeoutError,
+    fingerprint,
+    ignoring,
+    is_plain,
+)
+from loaderpool._order import Source
+from loaderpool._pools import Pool
+
+from .supervisor import wait_for_replies
+
+
+class Copies:
+    """Those of one pool, whose workers are about to start."""
+
+    def __init__(self, pool: Pool, source: Source, reads_all: bool) -> None:
+        self._pool, self._options = pool, source.options
+        self._workers, self._in_place = source.options.makers + len(source.helpers), not source.has_indices
+        self._roots = {"dataset": source.dataset, "collate_fn": source.options.collate_fn}
+        self._sent = AsSent(self._roots, pool.forks(source.options), reads_all)
+        self.reads_all = reads_all  # for the next ones
+
+    def start(self, seeds: Seeds | None, legacies: list[Legacy]) -> None:
+        """Once they have. `legacies` are those of the workers that they replace."""
+        if legacies and seeds is not None:
+            self._pool.begin([EpochStart(seeds, {}, legacy=legacy) for legacy in legacies])
+        self._sent.arm()
+
+    def changes(self, source: Source) -> list[Change]:
+        changes = self._sent.changes_with({"dataset": source.dataset, "collate_fn": source.options.collate_fn})
+        self.reads_all |= self._sent.may_be_mistaken
+        return changes
+
+    @contextmanager
+    def told_too(self) -> Iterator[None]:
+        """The workers will be told to do to their copies what the block does."""
+        earlier = self._sent.changes()
+        yield
+        if not earlier and (changes := self._sent.changes()):
+            self._sent.accept(changes)
+
+    def bring_up_to_date(self, changes: list[Change], seeds: Seeds) -> list[Legacy] | None:
+        """None if these workers can go on. Else what their successors need, or nothing if one has failed."""
+        differences = self._describe(changes)
+        self._pool.begin([EpochStart(seeds, {}, differences=differences)] * self._workers)
+        for worker in range(self._workers):
+            self._pool.submit(worker, Task(0))
+        verdicts: list[Verdict] = []
+        with ignoring(WorkerDiedError, WorkerTimeoutError):
+            replies = wait_for_replies(self._pool, self._workers, self._options.timeout)
+            verdicts = [r.open() for r in sorted(replies, key=lambda r: r.worker) if r.outcome == Outcome.BATCH]
+        if len(verdicts) < self._workers:
+            return []
+        # Any worker may have loaded that sample, but each has its own stream.
+        agree = all if self._in_place else any
+        if differences and all(agree(has) for has in zip(*(verdict.has for verdict in verdicts))):
+            self._sent.accept(changes)
+            return None
+        renewed = tuple(f"{change.place}{step}" for change in changes for step in ".[")
+        return [_without(verdict.legacy, renewed) for verdict in verdicts]
+
+    def _describe(self, changes: list[Change]) -> list[Difference]:
+        """Nothing if it is clear that the workers can't go on."""
+        if self._in_place or all(_was_empty(change) or is_plain(change.new) for change in changes):
+            with ignoring(Exception):  # a dict's key may be anything
+                differences = [self._difference(change) for change in changes]
+                pickle.loads(pickle.dumps(differences))
+                return differences
+        return []
+
+    def _difference(self, change: Change) -> Difference:
+        difference = Difference(change.place, _was_empty(change), fingerprint(change.new))
+        if not self._in_place:
+            return difference
+        old = None if change.old is ABSENT or change.old is UNKNOWN else fingerprint(change.old)
+        return difference._replace(in_place=True, old=old, pickled=dump_plain(change.new))
+
+
+def _was_empty(change: Change) -> bool:
+    return change.old is None or change.old is ABSENT
+
+
+def _without(legacy: Legacy, renewed: tuple[str, ...]) -> Legacy:
+    """A generator that the program has replaced or seeded starts as it says."""
+    states = {place: state for place, state in legacy.owned_states.items() if not f"{place}.".startswith(renewed)}
+    return replace(legacy, owned_states=states)

@@ -1,0 +1,51 @@
+"""Which of this process's open files a new worker opens again, and which connections it has to close."""
+
+from typing import NamedTuple
+
+from loaderpool._common import Role, WeakBag, WorkerSpec
+from loaderpool._worker import Inherited, connections, descriptors, files_to_read
+
+_SERVERS = {-1: 0}  # stands for whichever connections the fork server has
+
+
+class _Claim(NamedTuple):
+    kept: set[int]
+    seen: set[int]  # those of them that its dataset is seen to have
+
+
+_NOTHING = _Claim(set(), set())
+
+
+class Heir:
+    """One worker."""
+
+    _claim = _NOTHING
+
+    def let_go(self) -> None:
+        """It has ended."""
+        self._claim = _NOTHING
+
+    def inherit(self, spec: WorkerSpec, start_method: str, replaces: bool) -> Inherited:
+        """A worker that `replaces` a dead one keeps no connection, since a reply to that one may be waiting."""
+        is_lone = not replaces and (
+            spec.role is Role.FEEDER or (spec.options.num_workers == 1 and spec.role is not Role.TRANSFORM)
+        )
+        if start_method == "forkserver":
+            return Inherited(None, {} if is_lone and not self._keep(_SERVERS, set()) else None)
+        if start_method != "fork":
+            return Inherited([], {})
+        opened = list(descriptors())
+        closed = connections.connections(opened)
+        if is_lone and closed:
+            closed = self._keep(closed, connections.seen_in(spec.roots, closed))
+        return Inherited(files_to_read(opened, spec.roots), closed)
+
+    def _keep(self, among: dict[int, int], seen: set[int]) -> dict[int, int]:
+        """Returns those that it can't have. Another live worker's is free if only this dataset is seen to have it."""
+        taken = {inode for heir in _heirs for inode in heir._claim.kept - (seen - heir._claim.seen)}
+        self._claim = _Claim(set(among.values()) - taken, seen)
+        _heirs.add(self)
+        return {fd: inode for fd, inode in among.items() if inode in taken}
+
+
+_heirs: WeakBag[Heir] = WeakBag()

@@ -1,0 +1,87 @@
+"""A persistent worker between two epochs, when the training process has changed the dataset.
+
+It says which changes it has, and what a successor would need to go on with its random numbers.
+"""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from loaderpool._common import (
+    Difference,
+    Explorer,
+    Kind,
+    Legacy,
+    OwnedGenerators,
+    Place,
+    Task,
+    Verdict,
+    fingerprint,
+    generators,
+    ignoring,
+    load_framework,
+)
+
+from .fetcher import Fetcher
+
+
+class Reviewer(Fetcher):
+    """Stands in for the fetcher. Its batch is a Verdict."""
+
+    def __init__(self, fetcher: Fetcher, differences: list[Difference]) -> None:
+        super().__init__(fetcher._spec, fetcher._board, fetcher._reserve)
+        self._fetcher, self._differences, self._explorer = fetcher, differences, Explorer()
+
+    def load(self, task: Task, indices: Any) -> Verdict:
+        states = {name: access.get() for name, access in generators.global_generators().items()}
+        legacy = Legacy(states, OwnedGenerators(self._spec.roots).states(), *self._fetcher.bequeath())
+        return Verdict([self._has(each) for each in self._differences], legacy)
+
+    def _find(self, place: Place) -> Any:
+        if place.owner is None:
+            return self._spec.roots[place.key]
+        return self._explorer.part(self._find(place.owner), place)
+
+    def _has(self, difference: Difference) -> bool:
+        place, own = difference.place, None
+        with ignoring(LookupError):
+            own = fingerprint(self._find(place))
+        if own is not None and own == difference.new and (own.is_exact or difference.was_empty):
+            return True
+        if not difference.in_place:
+            return False
+        if difference.old is not None and own != difference.old:
+            # The stream has moved it, or else worker_init_fn may have, which would then have to run again.
+            return self._spec.options.worker_init_fn is None
+        with ignoring(LookupError, TypeError):
+            if difference.pickled and place.owner is not None and not place.kind.is_computed:
+                owner, value = self._find(place.owner), pickle.loads(difference.pickled)
+                if place.kind is Kind.ATTRIBUTE and isinstance(owner, type):
+                    type.__setattr__(owner, place.key, value)
+                else:
+                    self._explorer.views(owner)[place.kind][place.key] = value
+                return True
+        return False
+
+    def close(self) -> None:
+        self._fetcher.close()
+
+    def rng(self) -> np.random.Generator:
+        return self._fetcher.rng()
+
+
+def inherit(fetcher: Fetcher, legacy: Legacy) -> None:
+    """In the worker that takes another's place, after worker_init_fn."""
+    if "torch" in legacy.global_states:
+        load_framework()
+    roots = fetcher._spec.roots
+    if not legacy.owned_states.items() <= OwnedGenerators(roots).states().items():
+        # The first batch may have made one of them, or drawn a table that has to stay the same.
+        with ignoring(Exception):
+            fetcher.repeat(legacy.first_batch)
+        OwnedGenerators(roots).restore(legacy.owned_states)
+    for name, access in generators.global_generators().items():
+        if name in legacy.global_states:
+            access.set(legacy.global_states[name])
+    fetcher.inherit(legacy)

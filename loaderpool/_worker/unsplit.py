@@ -1,0 +1,69 @@
+"""Evidence that a stream doesn't split itself among the workers. `_order/unsplit.py` weighs it."""
+
+from hashlib import blake2b
+from typing import Any
+
+from loaderpool._batch import encode
+from loaderpool._common import Unasked, find, fingerprint, ignoring, worker_info
+
+from .stream_cursor import Add
+
+_COMPARED = 16  # items, at the least
+# Workers that read from one of these get different items, even if those are equal.
+_DEALERS = frozenset({"multiprocessing.queues", "multiprocessing.connection", "multiprocessing.managers", "socket"})
+
+
+def _modules(value: Any) -> set[str]:
+    return {str(base.__module__) for base in type(value).__mro__}
+
+
+def _is_shared(value: Any) -> bool:
+    return any(module in _DEALERS or module.startswith("multiprocessing.") for module in _modules(value))
+
+
+class Witness:
+    """Of one pass over a stream that hasn't asked which worker it is in."""
+
+    def __init__(self, stream: Any, is_at_start: bool, may_be_split: bool) -> None:
+        self._stream, self._may_be_split = stream, may_be_split
+        self._shared: list[Any] | None = None
+        self._digests: list[bytes | None] = []
+        self._items = 0 if is_at_start else _COMPARED
+
+    @property
+    def is_comparing(self) -> bool:
+        return self._items < _COMPARED
+
+    def noting(self, add: Add) -> Add:
+        self._digests = []
+
+        def note_and_add(item: Any) -> None:
+            if len(self._digests) < _COMPARED and not worker_info.asked:
+                found = None
+                with ignoring(Exception):
+                    found = fingerprint(item)
+                self._digests.append(found.digest if found and found.is_exact else None)
+            add(item)
+
+        return note_and_add
+
+    def _shared_objects(self) -> list[Any]:
+        if self._shared is None:
+            self._shared = list(find({"dataset": self._stream}, _is_shared).values())
+        return self._shared
+
+    def of_batch(self, batch: Any, items: int) -> Unasked | None:
+        """The items tell best, since a collate_fn may draw. The batch has to do if they can't be seen through."""
+        self._items += items
+        if not any(_modules(each) & _DEALERS for each in self._shared_objects()):
+            with ignoring(Exception):
+                data = encode(batch).to_bytes() if None in self._digests else b"".join(filter(None, self._digests))
+                return Unasked(blake2b(data).digest(), self.is_comparing)
+        self._items = _COMPARED
+        return None
+
+    def at_end(self) -> Unasked | None:
+        shared = self._shared_objects()
+        if any(_modules(each) & _DEALERS for each in shared):
+            return None
+        return Unasked(b"", False, may_be_split=self._may_be_split or bool(shared))
