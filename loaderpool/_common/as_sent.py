@@ -35,7 +35,8 @@ from .watched import (
 )
 from .weak import WeakBag
 
-_MOST_ARRAYS = 1000
+# Of the arrays in long containers.
+_MOST_ARRAYS, _MOST_BYTES = 500, 32 << 20
 _MOST_ITEMS = 4_000_000  # of all containers together
 _GLIMPSE = 256  # items of a container that is past that
 _READ_AT_ONCE = 16 << 20  # bytes of large arrays that get a digest before a fork
@@ -77,7 +78,7 @@ class AsSent:
     def _start(self) -> None:
         self._explorer = Explorer(spread=True).start_at(self._roots)
         self._watched: list[Watched] = []
-        self._items = self._arrays = 0
+        self._items = self._arrays = self._bytes = 0
         self._explore()
         room = _READ_AT_ONCE if self._forks and not self._reads_all else 0
         for memory in sorted(self._memories(), key=lambda each: each.end - each.start):
@@ -91,14 +92,16 @@ class AsSent:
             with ignoring(RuntimeError):  # another thread is changing it
                 self._watched += self._watch_itself(place, value, mappings)
                 self._watched += [each for kind in views if (each := self._watch_view(place, value, kind, views[kind]))]
-            if self._arrays >= _MOST_ARRAYS:
+            if self._arrays >= _MOST_ARRAYS or self._bytes >= _MOST_BYTES:
                 self._explorer.leave_long_containers()
 
     def _watch_itself(self, place: Place, value: Any, mappings: SharedMappings) -> list[Watched]:
         if not (issubclass(type(value), np.ndarray | bytearray | array.array) or framework().is_tensor(value)):
             return [WatchedSeed(place, Kind.ITEM, generator)] if (generator := as_generator(value)) else []
-        watched, self._arrays = WatchedBytes(place, Kind.ITEM, value), self._arrays + 1
+        watched = WatchedBytes(place, Kind.ITEM, value)
         assert isinstance(watched.watch, Memory)
+        if self._explorer.is_in_long_container:
+            self._arrays, self._bytes = self._arrays + 1, self._bytes + watched.watch.end - watched.watch.start
         if (shared := mappings.at(watched.watch.start)) and (self._forks or mappings.file_of(shared) is not None):
             return []
         if not self._forks and _is_read_only(value):

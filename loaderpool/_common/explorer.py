@@ -208,6 +208,10 @@ class Explorer:
         if self._from is not None:
             self._from.patience = _NEAR
 
+    @property
+    def is_in_long_container(self) -> bool:
+        return self._from is not None
+
     def leave_long_containers(self) -> None:
         self._far.clear()
 
