@@ -29,7 +29,7 @@ def test_a_killed_run_resumes_to_the_same_weights(run):
     assert "resuming in epoch 1, after step 37" in run(example("resume.py"))
 
 
-@pytest.mark.parametrize("page", ["docs/api.md", "docs/repeatability.md"])
+@pytest.mark.parametrize("page", ["docs/api.md", "docs/repeatability.md", "docs/workers.md"])
 def test_the_code_in_the_docs_runs(page, run):
     assert run("\n".join(snippets(page)))
 
