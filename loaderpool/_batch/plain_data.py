@@ -24,7 +24,7 @@ class _Pickler(pickle.Pickler):
         """Is asked about all but the built-in containers, numbers and text."""
         module = getattr(value, "__module__", None) if callable(value) else type(value).__module__
         is_copied = not isinstance(value, np.ndarray) or (value.flags.owndata and value.nbytes <= _MOST_BYTES)
-        if str(module).partition(".")[0] in _MODULES and is_copied and not _moves(value):
+        if str(module).partition(".")[0] in _MODULES and is_copied and not (type(value) is object or _moves(value)):
             return NotImplemented
         raise pickle.PicklingError("it isn't plain")
 

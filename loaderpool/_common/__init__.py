@@ -33,7 +33,7 @@ from .frameworks import (
 )
 from .generators import rng
 from .launchers import LAUNCHERS, SRUN
-from .libraries import FLAGS, Known
+from .libraries import FLAGS, KEEP_DRAWS, Known
 from .mappings import SharedMappings
 from .marks import Anchor, Check, Draws, Mark, Snapshot, Start
 from .options import Options

@@ -5,9 +5,11 @@ Each later look is native, and Python compares only what that finds.
 
 import array
 import os
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ import numpy as np
 from loaderpool._native.watches import Memory, Watch, differing
 
 from .errors import ignoring
-from .explorer import Explorer, Kind, Place
+from .explorer import Explorer, Kind, Place, is_programs
 from .fingerprint import is_plain
 from .frameworks import framework
 from .mappings import SharedMappings
@@ -29,8 +31,10 @@ from .watched import (
     WatchedDict,
     WatchedItems,
     WatchedList,
+    WatchedObjects,
     WatchedParts,
     WatchedSeed,
+    WatchedStrings,
     is_same,
 )
 from .weak import WeakBag
@@ -106,8 +110,12 @@ class AsSent:
             return []
         if not self._forks and _is_read_only(value):
             return []
-        has_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
-        return [watched.keep_items() if has_objects and self._has_room(value.size) else watched]
+        if not (isinstance(value, np.ndarray) and value.dtype.hasobject and self._has_room(value.size)):
+            return [watched]
+        if value.dtype.kind == "T":
+            return [WatchedStrings(place, Kind.ITEM, value)]
+        self._explorer.add_items(place, (objects := WatchedObjects(place, Kind.ITEM, value)).items)
+        return [objects]
 
     def _has_room(self, items: int) -> bool:
         if fits := items <= _GLIMPSE or self._items + items <= _MOST_ITEMS:
@@ -165,6 +173,11 @@ class AsSent:
         if suspects and not found:
             self.arm()
         return found
+
+    def is_beside_the_point(self, change: Change) -> bool:
+        """A plain attribute that the program's own code in these objects never names, such as `args.step`."""
+        is_own = change.owner in (Namespace, SimpleNamespace) or (change.owner and is_programs(change.owner.__module__))
+        return bool(is_own) and is_plain(change.new) and not self._explorer.is_named(change.place.key)
 
     @property
     def may_be_mistaken(self) -> bool:

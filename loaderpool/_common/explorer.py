@@ -82,7 +82,7 @@ def _top(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-def _is_programs(module: object) -> bool:
+def is_programs(module: object) -> bool:
     """Whether it is the program's own code, and no library's."""
     path = str(vars(sys.modules.get(str(module), sys)).get("__file__"))
     return _top(module) not in sys.stdlib_module_names and _top(module) != "loaderpool" and "-packages/" not in path
@@ -97,15 +97,15 @@ def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    found = {"__code__": function.__code__, "__defaults__": function.__defaults__}
+    found = {name: getattr(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with ignoring(ValueError):  # not assigned yet
             found[name] = cell.cell_contents
-    if _is_programs(function.__globals__.get("__name__")):
+    if is_programs(function.__globals__.get("__name__")):
         read, names = _names_in(function.__code__)
         for name in filter(function.__globals__.__contains__, read):
             value = found[name] = function.__globals__[name]
-            if type(value) is ModuleType and _is_programs(value.__name__):
+            if type(value) is ModuleType and is_programs(value.__name__):
                 found.update({f"{name}.{each}": vars(value)[each] for each in names if each in vars(value)})
     return found
 
@@ -192,16 +192,26 @@ class Explorer:
         self._far: deque[_Far] = deque()
         self._from: _Far | None = None
         self._seen: dict[int, Any] = {}
+        self.functions: set[FunctionType] = set()
         self._layouts: dict[int, tuple[type, _Layout]] = {}
 
     def add(self, place: Place, value: Any) -> None:
         if not is_scalar(value):
             self._near.append((place, value))
 
+    def add_items(self, place: Place, items: list[Any]) -> None:
+        """Those of a container that it can't enter."""
+        self._enter(place, items, {Kind.ITEM: items})
+
     def start_at(self, roots: dict[str, Any]) -> "Explorer":
         for name, value in roots.items():
             self.add(Place(None, Kind.VARIABLE, name), value)
         return self
+
+    def is_named(self, name: str) -> bool:
+        """By the program's own functions that have been found."""
+        own = (each for each in self.functions if is_programs(each.__globals__.get("__name__")))
+        return any(name in _names_in(each.__code__)[1] for each in own)
 
     def keep_looking(self) -> None:
         """The latest object was of interest, and so the long container that led to it is."""
@@ -250,6 +260,7 @@ class Explorer:
         if kind is dict or kind is list or kind is tuple:
             return {Kind.ITEM: value}
         if kind is FunctionType:
+            self.functions.add(value)
             return {Kind.VARIABLE: _variables(value)}
         if issubclass(kind, type):
             # `vars` gives a read-only proxy of that dict.
@@ -258,6 +269,9 @@ class Explorer:
             return {Kind.OTHER: {name: getattr(value, name) for name in _WRAPPING[kind]}}
         if Known.PANDAS.includes(value):
             return {Kind.OTHER: parts_of_frame(value)}
+        if Known.TRAINER.includes(value) or Known.STANDALONE_TRAINER.includes(value):
+            # It leads to all that training changes. This much is what datasets read.
+            return {Kind.OTHER: {"current_epoch": value.current_epoch} if self.is_named("current_epoch") else {}}
         has_dict, slots, has_items, _ = self._layout(kind)
         views: Views = {Kind.ATTRIBUTE: object.__getattribute__(value, "__dict__")} if has_dict else {}
         return views | ({Kind.OTHER: _slots(value, slots)} if slots else {}) | ({Kind.ITEM: value} if has_items else {})
@@ -302,7 +316,7 @@ def is_special(name: Any) -> bool:
 
 def _members(kind: type, members: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     """A class's data, and of the program's own classes the methods, but for the constructor, which has had its turn."""
-    is_own = _is_programs(kind.__module__)
+    is_own = is_programs(kind.__module__)
     return [
         (name, member)
         for name, member in members

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loaderpool._native.watches import Memory
+
 from .explorer import Explorer, entries, is_scalar
 from .frameworks import framework
 from .mappings import SharedMappings
@@ -39,7 +41,8 @@ def fingerprint(value: Any) -> Fingerprint | None:
         else:
             seen[id(part)] = len(seen)
             if (elements := _elements(part)) is not None:
-                if elements.nbytes > _MOST_BYTES and mappings.at(elements.ctypes.data):
+                is_gone = elements.nbytes and not Memory(elements, bytes).end
+                if is_gone or (elements.nbytes > _MOST_BYTES and mappings.at(elements.ctypes.data)):
                     is_exact = False
                 elif elements.nbytes > room:
                     return None

@@ -19,6 +19,8 @@ class Known(Enum):
     DISPATCHER = "accelerate.data_loader:DataLoaderDispatcher"
     FIT_LOOP = "lightning.pytorch.loops.fit_loop:_FitLoop"
     STANDALONE_FIT_LOOP = "pytorch_lightning.loops.fit_loop:_FitLoop"
+    TRAINER = "lightning.pytorch.trainer.trainer:Trainer"
+    STANDALONE_TRAINER = "pytorch_lightning.trainer.trainer:Trainer"
     FABRIC_LOADER = "lightning.fabric.wrappers:_FabricDataLoader"
     STANDALONE_FABRIC_LOADER = "lightning_fabric.wrappers:_FabricDataLoader"
     DATASET = "torch.utils.data.dataset:Dataset"
@@ -39,6 +41,9 @@ class Known(Enum):
         return (kind := self.find()) is not None and issubclass(type(value), kind)
 
 
+# Their transforms keep their latest draws in attributes.
+KEEP_DRAWS = frozenset({"albumentations", "monai"})
+
 # Flags that programs set once, for a whole process.
 FLAGS = ("PIL.Image", "MAX_IMAGE_PIXELS"), ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES")
 
@@ -46,7 +51,7 @@ FLAGS = ("PIL.Image", "MAX_IMAGE_PIXELS"), ("PIL.ImageFile", "LOAD_TRUNCATED_IMA
 def parts_of_frame(frame: Any) -> dict[str, Any]:
     """What holds the values of a pandas DataFrame or Series. Its public ways make copies, and fill caches."""
     manager = frame._mgr
-    parts: dict[str, Any] = {f"axes[{number}]": id(axis) for number, axis in enumerate(manager.axes)}
+    parts: dict[str, Any] = {f"axes[{number}]": (id(axis), axis._id) for number, axis in enumerate(manager.axes)}
     for number, block in enumerate(manager.blocks):
         parts[f"blocks[{number}]"] = getattr(block.values, "_ndarray", block.values)
     return parts

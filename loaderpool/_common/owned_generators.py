@@ -89,7 +89,8 @@ class OwnedGenerators:
     """Those that can be reached from `roots`, by their places."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        found = {place: as_generator(value) for place, value in find(roots, as_generator).items()}
+        self.values = find(roots, as_generator)
+        found = {place: as_generator(value) for place, value in self.values.items()}
         self.by_place = {place: each for place, each in found.items() if each is not None}
 
     def states(self) -> dict[str, Any]:

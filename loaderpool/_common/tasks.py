@@ -55,6 +55,7 @@ class Difference(NamedTuple):
     in_place: bool = False  # the worker is to set it, unless it has changed it itself
     old: Fingerprint | None = None
     pickled: bytes | None = None
+    may_be_scratch: bool = False  # it is, if a worker has changed it too
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Legacy:
     owned_states: dict[str, Any]
     rng: Any  # that of `loaderpool.rng()`, if it has been used
     passes: int
-    first_batch: Any  # its indices
+    first_batch: Any = None  # its indices
+    unmoved: dict[str, int | None] = field(default_factory=dict)  # the turns of owned generators that await a new seed
 
 
 class Verdict(NamedTuple):
@@ -92,6 +94,7 @@ class EpochStart:
     drops_earlier: bool = False  # tasks of earlier epochs needn't be finished
     mark: Mark = field(default_factory=Mark)  # where its stream goes on
     reads_alone: bool = False  # the other workers leave the stream to this one
+    turns: dict[str, int] | None = None  # for new workers, of the generators that the dataset owns
     replays: bool = False  # batches are made again, to be compared
     # With either of these, it is no epoch but a step between two.
     differences: list[Difference] | None = None  # its one task is answered with a Verdict

@@ -9,6 +9,8 @@ from itertools import islice, zip_longest
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from loaderpool._native.watches import Entries, Memory, Watch
 
 from .explorer import Explorer, Kind, Place, entries, is_special
@@ -28,6 +30,7 @@ class Change(NamedTuple):
     place: Place
     old: Any
     new: Any
+    owner: type | None = None  # the class of the object, if it is one's attribute
 
 
 def is_same(old: Any, new: Any) -> bool:
@@ -79,8 +82,10 @@ class WatchedDict(Watched):
         if self.kind is Kind.ITEM and [key for key in new if key in old] != [key for key in old if key in new]:
             yield Change(self.place, old, self.value)  # its order
         for change in _changes(self.place, self.kind, old, new):
-            if not (self.kind is Kind.ATTRIBUTE and change.old is ABSENT and is_special(change.place.key)):
+            if self.kind is not Kind.ATTRIBUTE:
                 yield change
+            elif not (change.old is ABSENT and is_special(change.place.key)):
+                yield change._replace(owner=type(self.value))
 
 
 class WatchedList(Watched):
@@ -100,10 +105,24 @@ class WatchedBytes(Watched):
     def take(self) -> None:
         self.watch = Memory(self.value, lambda value: framework().bytes_under(value) or _own_bytes(value))
 
-    def keep_items(self) -> "WatchedBytes":
-        """Those of an array of objects, whose bytes are addresses."""
-        self._items = self.value.copy()
-        return self
+
+class WatchedObjects(WatchedBytes):
+    """An array whose bytes are addresses."""
+
+    def take(self) -> None:
+        super().take()
+        self.items: list[Any] = np.ndarray.ravel(self.value).tolist()
+
+
+class WatchedStrings(Watched):
+    """An array of NumPy's StringDType, whose text lies elsewhere."""
+
+    def take(self) -> None:
+        self._copy = self.value.copy()
+
+    def changes(self) -> Iterator[Change]:
+        if not np.array_equal(self._copy, self.value, equal_nan=hasattr(self.value.dtype, "na_object")):
+            yield from super().changes()
 
 
 def _own_bytes(value: Any) -> Any:

@@ -35,11 +35,11 @@ def get_worker_info() -> WorkerInfo | None:
 
 
 def _note_read(field: str) -> bool:
-    """A stream can split itself by its id, and a worker_init_fn through the dataset. The seed is for other things."""
+    """A stream can split itself by the numbers, and a worker_init_fn through the dataset. The seed is no such use."""
     global asked
     if _is_pretending and field in ("id", "seed"):
         raise NeedsWorker
-    asked |= field in ("id", "dataset", "__reduce_ex__")
+    asked |= field in ("id", "num_workers", "dataset", "__reduce_ex__")
     return asked and not _is_pretending
 
 

@@ -23,6 +23,7 @@ class Flow:
     pool: Any
     mid_step: bool  # an exception, such as KeyboardInterrupt, would now leave the bookkeeping half done
     answered: bool  # the epoch has given a batch, a batch's error or its end
+    leads: bool  # its epoch is the one that the loader's state is of
     _inbox: Any
     _order: Any
     _epoch: Any
@@ -42,13 +43,16 @@ class Flow:
     _looks_ahead: bool  # `_on_all_sent` is wanted
     def next(self) -> Any:
         """The due batch, or END. It stays due until the Stepper has handed it to the loop."""
-    def preview(self, is_enough: Callable[[list[Task]], bool]) -> list[Task]:
-        """Waits for tasks until they are enough, or the order gives no more just now. They stay undelivered."""
+    def preview(self, is_enough: Callable[[list[Task]], bool], patience: float = 0) -> list[Task]:
+        """Waits for tasks until they are enough, or the order gives no more just now. They stay undelivered.
+
+        With `patience`, each but the first is awaited for that many seconds, or as long as those before it took.
+        """
     def _fill(self) -> None:
         """Sends as many tasks as the scheduler has room for."""
 
 class Stepper:
-    """A subclass has `_check_usable`, `_go_on_alone`, `_first`, `_unmask`, `_on_end` and `_prepare_watched`."""
+    """A subclass has the methods that `__next__` calls for all that is rare."""
 
     _pipeline: Any
     _lock: Any

@@ -21,7 +21,7 @@ class Memory(Watch):
     """The bytes of an array or tensor, or a list's pointers. `bytes_under` gives a buffer for anything else.
 
     A page that is still shared with a forked child hasn't been written. One that isn't may have been written by either,
-    and counts as changed unless a digest shows otherwise.
+    and counts as changed unless a digest shows otherwise. A view of memory that is gone counts as empty.
     """
 
     def __init__(self, value: Any, bytes_under: Callable[[Any], Any]) -> None: ...

@@ -23,7 +23,7 @@ from .rng_log import RngLog
 from .sampler_chain import SamplerChain
 from .shuffle import Layout
 
-Preview = Callable[[Callable[[list[Task]], bool]], list[Task]]  # the next tasks, as many as that finds enough
+Preview = Callable[..., list[Task]]  # the next tasks, as many as that finds enough
 LogMaker = Callable[[Start], RngLog]
 
 

@@ -29,9 +29,9 @@ _ANEW = (
     "state_dict() and load_state_dict()."
 )
 
-_IDLE = Mark(
-    place=1, ended=True
-)  # of a worker that leaves the stream to the first. A stream's marks have no other place
+# Of a worker that leaves the stream to the first. A stream's marks have no other place.
+_IDLE = Mark(place=1, ended=True)
+_PATIENCE = 5.0  # seconds. Where order doesn't matter, a worker may stand by for ever
 
 
 class StreamSource(Source):
@@ -141,8 +141,8 @@ class _StreamOrder(EpochOrder):
             self._look_for_repeats(preview)
 
     def _look_for_repeats(self, preview: Preview) -> None:
-        workers = len(self._marks)
-        if not are_all_alike(preview(lambda tasks: are_all_alike(tasks, workers) is not None), workers):
+        workers, patience = len(self._marks), 0 if self._source.options.in_order else _PATIENCE
+        if not are_all_alike(preview(lambda tasks: are_all_alike(tasks, workers) is not None, patience), workers):
             return
         self._limit = self._next
         tasks, self._limit = preview(lambda tasks: False), None

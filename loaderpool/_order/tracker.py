@@ -37,6 +37,7 @@ class OpenEpoch:
     sampler_epoch: int | None
     dataset_epoch: int | None
     left_next: Upcoming | None = None  # the counter's next epoch once this one had opened
+    turns: dict[str, int] | None = None  # see EpochStart
 
     @property
     def any_worker(self) -> bool:
@@ -50,8 +51,8 @@ class OpenEpoch:
         # Otherwise an abandoned task still has to make its draws, or take its items, as it would in torch.
         drops_earlier = self.any_worker and worker < options.makers
         named = tell is not None and self.upcoming.named
-        mark = self.order.mark_for(worker)
-        return EpochStart(self.seeds, options.followed(), tell, named, drops_earlier, mark, self.order.reads_alone)
+        mark, alone = self.order.mark_for(worker), self.order.reads_alone
+        return EpochStart(self.seeds, options.followed(), tell, named, drops_earlier, mark, alone, self.turns)
 
     def following(self) -> "OpenEpoch":
         """The next epoch if the user changes nothing, for a source that computes ahead."""
@@ -62,7 +63,7 @@ class OpenEpoch:
             None,
             lambda logs: source.open(Opening(upcoming.epoch, None, logs, None, None, None, False)),
         )
-        return replace(self, upcoming=upcoming, seeds=seeds, order=order, size=source.size())
+        return replace(self, upcoming=upcoming, seeds=seeds, order=order, size=source.size(), turns=None)
 
     @cached_property
     def _identity(self) -> Identity:
@@ -165,6 +166,10 @@ class Tracker:
         resumed = replace(resumed, position=Position(mark=mark))
         epoch.upcoming = replace(epoch.upcoming, loaded=resumed, resumed=resumed)
         return False
+
+    def follow(self, epoch: OpenEpoch) -> None:
+        """The loop has taken a batch of it, as of an outer pass after an inner one."""
+        self._current, epoch.order.saving = epoch, self._saving
 
     def after_first(self, epoch: OpenEpoch, answered: bool) -> None:
         """An epoch that failed before it delivered anything is next again."""

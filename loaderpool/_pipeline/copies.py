@@ -3,11 +3,11 @@
 | What has changed | Then |
 |---|---|
 | Only what a worker has come to by itself, as when a look at one sample fills a cache | Nothing |
-| A stream's plain values | They are set in the workers, which keep their positions |
+| A stream's plain values, or a plain attribute that the dataset's own code never names | They are set in the workers |
 | Anything else | New workers take over, and go on with the old ones' random numbers |
 
-A map-style dataset isn't mended in place, since a change may come with one that can't be seen here: `set_epoch` empties
-a cache that only the workers had filled.
+A map-style dataset isn't otherwise mended in place, since a change may come with one that can't be seen here:
+`set_epoch` empties a cache that only the workers had filled.
 """
 
 import pickle
@@ -18,6 +18,7 @@ from dataclasses import replace
 from loaderpool._batch import dump_plain
 from loaderpool._common import (
     ABSENT,
+    KEEP_DRAWS,
     UNKNOWN,
     AsSent,
     Change,
@@ -81,9 +82,9 @@ class Copies:
             verdicts = [r.open() for r in sorted(replies, key=lambda r: r.worker) if r.outcome == Outcome.BATCH]
         if len(verdicts) < self._workers:
             return []
-        # Any worker may have loaded that sample, but each has its own stream.
-        agree = all if self._in_place else any
-        if differences and all(agree(has) for has in zip(*(verdict.has for verdict in verdicts))):
+        # Any worker may have loaded that sample, but each has to set a value.
+        answers = zip(differences, zip(*(verdict.has for verdict in verdicts)))
+        if differences and all(all(has) if each.in_place else any(has) for each, has in answers):
             self._sent.accept(changes)
             return None
         renewed = tuple(f"{change.place}{step}" for change in changes for step in ".[")
@@ -91,7 +92,7 @@ class Copies:
 
     def _describe(self, changes: list[Change]) -> list[Difference]:
         """Nothing if it is clear that the workers can't go on."""
-        if self._in_place or all(_was_empty(change) or is_plain(change.new) for change in changes):
+        if self._in_place or all(_was_empty(each) or is_plain(each.new) or _may_be_scratch(each) for each in changes):
             with ignoring(Exception):  # a dict's key may be anything
                 differences = [self._difference(change) for change in changes]
                 pickle.loads(pickle.dumps(differences))
@@ -100,10 +101,16 @@ class Copies:
 
     def _difference(self, change: Change) -> Difference:
         difference = Difference(change.place, _was_empty(change), fingerprint(change.new))
-        if not self._in_place:
+        in_place = self._in_place or self._sent.is_beside_the_point(change)
+        if not (in_place or _may_be_scratch(change)):
             return difference
         old = None if change.old is ABSENT or change.old is UNKNOWN else fingerprint(change.old)
-        return difference._replace(in_place=True, old=old, pickled=dump_plain(change.new))
+        pickled = dump_plain(change.new) if in_place else None
+        return difference._replace(in_place=in_place, old=old, pickled=pickled, may_be_scratch=not in_place)
+
+
+def _may_be_scratch(change: Change) -> bool:
+    return change.owner is not None and change.owner.__module__.partition(".")[0] in KEEP_DRAWS
 
 
 def _was_empty(change: Change) -> bool:
@@ -113,4 +120,5 @@ def _was_empty(change: Change) -> bool:
 def _without(legacy: Legacy, renewed: tuple[str, ...]) -> Legacy:
     """A generator that the program has replaced or seeded starts as it says."""
     states = {place: state for place, state in legacy.owned_states.items() if not f"{place}.".startswith(renewed)}
-    return replace(legacy, owned_states=states)
+    unmoved = {place: turn for place, turn in legacy.unmoved.items() if place in states}
+    return replace(legacy, owned_states=states, unmoved=unmoved)

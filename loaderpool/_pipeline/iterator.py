@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
-from loaderpool._common import Legacy, Seeds, Task, errors
+from loaderpool._common import Legacy, OwnedGenerators, Role, Seeds, Task, errors
 from loaderpool._native.flow import END, Stepper
 from loaderpool._native.handlers import note_handlers
 from loaderpool._native.keys import derive
@@ -22,6 +22,7 @@ from .pipeline import Pipeline
 from .plan import BetweenIterators, Plan
 from .stages import Stage
 from .stats import Counters
+from .turns import take_turns
 
 _STREAM_TAKEN_OVER = (
     "iter() was called on the loader again, and its persistent workers have left this pass over the stream. "
@@ -41,6 +42,7 @@ class Iterator(Stepper):
     _closer: Finalizer | None = None  # of an order that was set aside
     _left: list[Task] | None = None  # undelivered when a successor took its workers
     _legacies: list[Legacy]  # for the next workers
+    _owned: OwnedGenerators | None = None  # that new workers have, until they have heard their turns
     _reads_all = False
 
     def __init__(self, kept: BetweenIterators, plan: Plan) -> None:
@@ -150,9 +152,13 @@ class Iterator(Stepper):
         return self._pipeline
 
     def _start_pool(self, pipeline: Pipeline) -> None:
-        persists = self._plan.source.options.persistent_workers and pipeline.pool.prefetches
-        copies = Copies(pipeline.pool, self._plan.source, self._reads_all) if persists else None
-        pipeline.pool.start(self._plan.specs)
+        pool, source, self._owned = pipeline.pool, self._plan.source, None
+        if pool.prefetches and source.role is not Role.STREAM:
+            owned = OwnedGenerators(self._plan.specs[0].roots)
+            self._owned = owned if owned.by_place or pool.forks(source.options) else None  # unpickling may make one
+        persists = source.options.persistent_workers and pool.prefetches
+        copies = Copies(pool, source, self._reads_all) if persists else None
+        pool.start(self._plan.specs)
         if copies is not None:
             copies.start(self._seeds, self._legacies)
         pipeline.copies, self._legacies = copies, []
@@ -169,11 +175,21 @@ class Iterator(Stepper):
             if begin:
                 self._begin(epoch)
         self._epoch = epoch
+        self._kept.let_lead(self._pipeline)
 
     def _begin(self, epoch: OpenEpoch, again: list[Task] | None = None) -> None:
         self._counters.ended = None
-        self._start_workers().begin(epoch, self._plan.specs, self._stages or [], self._counters, again)
+        pipeline = self._start_workers()
+        if self._owned is not None:
+            epoch.turns, self._owned = take_turns(self._owned, epoch.seeds.base, epoch.upcoming.epoch), None
+        pipeline.begin(epoch, self._plan.specs, self._stages or [], self._counters, again)
         self._seeds, self._begun = epoch.seeds, True
+
+    def _take_the_lead(self) -> None:
+        """A state is of the pass that the loop has last taken a batch from."""
+        assert self._epoch is not None
+        self._kept.tracker.follow(self._epoch)
+        self._kept.let_lead(self._pipeline)
 
     def __iter__(self) -> "Iterator":
         return self

@@ -69,6 +69,10 @@ class BetweenIterators:
                     stack.enter_context(pipeline.copies.told_too())
             yield
 
+    def let_lead(self, leader: Pipeline | None) -> None:
+        for pipeline in self.pipelines:
+            pipeline.leads = pipeline is leader
+
     def stats(self) -> Stats:
         return self.counters.freeze(self.slabs.shared_bytes())
 

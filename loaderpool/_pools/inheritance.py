@@ -38,7 +38,7 @@ class Heir:
         closed = connections.connections(opened)
         if is_lone and closed:
             closed = self._keep(closed, connections.seen_in(spec.roots, closed))
-        return Inherited(files_to_read(opened, spec.roots), closed)
+        return Inherited(files_to_read(opened, spec), closed)
 
     def _keep(self, among: dict[int, int], seen: set[int]) -> dict[int, int]:
         """Returns those that it can't have. Another live worker's is free if only this dataset is seen to have it."""

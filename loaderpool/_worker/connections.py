@@ -8,9 +8,10 @@ import contextlib
 import os
 import socket
 import stat
+import sys
 from typing import Any
 
-from loaderpool._common import add_note, find
+from loaderpool._common import add_note, find, ignoring
 from loaderpool._native.descriptor import family_of_connection
 
 _CLOSED = (
@@ -28,9 +29,18 @@ def connections(opened: list[tuple[int, os.stat_result]]) -> dict[int, int]:
 
 
 def seen_in(roots: dict[str, Any], among: dict[int, int]) -> set[int]:
-    """The inodes of those that the dataset is seen to have. One that a C library keeps can't be seen."""
-    sockets = find(roots, lambda value: issubclass(type(value), socket.socket), everywhere=True).values()
-    return {among[fd] for each in sockets if (fd := each.fileno()) in among}
+    """The inodes of those that the dataset is seen to have. A C library's is seen only if it has a `fileno`."""
+    seen = set()
+    for each in find(roots, _may_be_connection, everywhere=True).values():
+        with ignoring(Exception):
+            seen.add(among[each.fileno()])
+    return seen
+
+
+def _may_be_connection(value: Any) -> bool:
+    """A spooled file's `fileno` would move it to the disk."""
+    is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
+    return issubclass(type(value), socket.socket) if is_standard else hasattr(type(value), "fileno")
 
 
 def shared_with_parent(among: dict[int, int]) -> dict[int, int]:

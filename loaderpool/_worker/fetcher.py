@@ -2,8 +2,8 @@
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from loaderpool._common import (
     Known,
     Legacy,
     Notes,
+    OwnedGenerators,
     Phase,
     Seeder,
     Task,
@@ -87,14 +88,16 @@ class Fetcher(ABC):
     def rng_for_other_threads(self) -> Any:
         return self.worker_rng
 
-    @contextmanager
-    def being_initialised(self) -> Iterator[None]:
+    def being_initialised(self, start: EpochStart) -> AbstractContextManager[None]:
         """As a worker starts, around any worker_init_fn."""
-        yield
+        return nullcontext()
 
-    def bequeath(self) -> tuple[Any, int, Any]:
-        """The last fields of its Legacy."""
-        return self._worker_rng, self._passes, None
+    def being_told_the_epoch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def bequeath(self) -> Legacy:
+        states = {name: access.get() for name, access in generators.global_generators().items()}
+        return Legacy(states, OwnedGenerators(self._spec.roots).states(), self._worker_rng, self._passes)
 
     def inherit(self, legacy: Legacy) -> None:
         self._worker_rng, self._passes = legacy.rng, legacy.passes

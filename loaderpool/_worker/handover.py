@@ -20,6 +20,7 @@ from loaderpool._common import WorkerSpec, cpython
 from loaderpool._native.descriptor import Descriptor, close_inherited, memory_file
 
 from .call import Call
+from .main_module import MainModule
 from .open_files import OpenFile
 from .same_memory import SameMemory, TensorCopies
 from .settings import Settings
@@ -85,7 +86,7 @@ def _write_spec(spec: WorkerSpec, start_method: str, copies: TensorCopies) -> tu
         explaining_pickle(spec, partial(by_value.make_pickler, reduce_first=reduce), needs, remedy),
         open(file.fd, "wb", closefd=False) as out,
     ):
-        pickle.dump(Settings(), out)
+        pickle.dump(Settings(MainModule(spec.roots)), out)
         if loky := start_method.startswith("loky") and sys.modules.get(_loky_reduction()):
             loky.dump(spec, out)
             pickle.dump({}, out)

@@ -1,8 +1,9 @@
 """Making a batch from its indices, and leaving out the samples that fail."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -31,7 +32,7 @@ from loaderpool._native.keys import derive
 from loaderpool._native.maker import BatchMaker
 
 from .fetcher import COLLATE, FETCH, Fetcher
-from .reseeding import reseed_once_moved
+from .reseeding import Reseeder
 from .shortcut import CheckedShortcut, choose_substitute
 from .threads import FetchThreads
 from .wrappers import batched_getter
@@ -48,6 +49,7 @@ class IndexedFetcher(BatchMaker, Fetcher):
     """`load` is in csrc's maker.pyx."""
 
     _threads: FetchThreads | None = None
+    _reseeder: Reseeder | None = None
     _names: Sequence[Any]
 
     def begin(self, start: EpochStart) -> None:
@@ -70,6 +72,8 @@ class IndexedFetcher(BatchMaker, Fetcher):
         self._loads, self._replays = 0, start.replays
         if start.replays:
             self._lane.tripwire = None
+        if self._reseeder and start.turns:
+            self._reseeder.turns = start.turns | self._reseeder.turns
         # A Loader has said so already, whether it draws or not.
         self._minds_ranks = start.seeds.by_indices or (start.seeds.ranks_overlap and self._spec.needs_framework)
         self._number = self._place = 0
@@ -78,22 +82,34 @@ class IndexedFetcher(BatchMaker, Fetcher):
     def _indexable(self) -> Any:
         return self._spec.dataset
 
-    @contextmanager
-    def being_initialised(self) -> Iterator[None]:
+    def being_initialised(self, start: EpochStart) -> AbstractContextManager[None]:
         """A single persistent worker's generators run on from epoch to epoch, just as without workers."""
-        options, key = self._spec.options, self._worker_key
-        owned = OwnedGenerators({} if options.persistent_workers and options.num_workers == 1 else self._spec.roots)
-        with owned.forgetting_those_touched() if options.worker_init_fn else nullcontext():
-            yield
-        # An epoch may have had other workers before: after a resume or a death, or in a pass that was set aside.
-        reseed_once_moved(owned, self._lane, lambda: derive(key, self._first_number, options.persistent_workers))
+        options = self._spec.options
+        if options.persistent_workers and options.num_workers == 1:
+            return nullcontext()
+        self._reseeder = Reseeder(self._spec.roots, self._lane, partial(self._key_for_turn, self._worker_key))
+        return self._reseeder.being_initialised(options.worker_init_fn is not None, may_have_any=start.turns != {})
 
-    def bequeath(self) -> tuple[Any, int, Any]:
-        return *super().bequeath()[:2], self._first_batch
+    def _key_for_turn(self, worker_key: int, turn: int | None) -> int | None:
+        """An epoch may have had other workers before: after a resume or a death, or in a pass that was set aside."""
+        options = self._spec.options
+        if options.num_workers == 1 and turn == self._first_number == 0:
+            return None
+        key = worker_key if turn is None else derive(turn, self._spec.id)
+        return derive(key, self._first_number, options.persistent_workers)
+
+    def being_told_the_epoch(self) -> AbstractContextManager[None]:
+        return self._reseeder.being_told_the_epoch() if self._reseeder else nullcontext()
+
+    def bequeath(self) -> Legacy:
+        unmoved = self._reseeder.unmoved() if self._reseeder else {}
+        return replace(super().bequeath(), first_batch=self._first_batch, unmoved=unmoved)
 
     def inherit(self, legacy: Legacy) -> None:
         super().inherit(legacy)
         self._first_batch = legacy.first_batch
+        if self._reseeder:
+            self._reseeder.inherit(legacy)
 
     def repeat(self, indices: Any) -> None:
         if indices:

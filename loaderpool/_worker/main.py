@@ -88,7 +88,7 @@ def _set_up(handover: Handover, board: Board) -> None:
 def _part_from_parent(inherited: Inherited) -> None:
     files, closed = inherited
     opened = list(descriptors()) if files is None else []
-    take_own_offsets(files_to_read(opened, {}) if files is None else files)
+    take_own_offsets(files_to_read(opened, None) if files is None else files)
     connections.close(connections.shared_with_parent(connections.connections(opened)) if closed is None else closed)
 
 

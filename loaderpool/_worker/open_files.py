@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from loaderpool._common import find, ignoring
+from loaderpool._common import Role, WorkerSpec, find, ignoring
 
 _NOT_ON_DISK = "/memfd:", "/dev/shm/torch_", "/dev/shm/pym-"  # these are only ever mapped
 
@@ -38,7 +38,7 @@ def descriptors() -> Iterator[tuple[int, os.stat_result]]:
     return ((fd, status) for fd, status in found.items() if fd > 2 and identity_of(status) not in standard)
 
 
-def files_to_read(opened: list[tuple[int, os.stat_result]], roots: dict[str, Any]) -> list[OpenFile]:
+def files_to_read(opened: list[tuple[int, os.stat_result]], spec: WorkerSpec | None) -> list[OpenFile]:
     """Taken before a fork, since the parent may read on before the child gets to look."""
     files, unsure = list[OpenFile](), list[OpenFile]()
     for fd, status in (each for each in opened if stat.S_ISREG(each[1].st_mode)):
@@ -52,12 +52,20 @@ def files_to_read(opened: list[tuple[int, os.stat_result]], roots: dict[str, Any
                 # A log is at its end. A lock belongs to the opening, so another would wait for this process's.
                 is_read = flags & os.O_APPEND or file.offset < status.st_size
                 (files if is_read and not has_lock(fd) else unsure).append(file)
-    binary = {each.fileno() for each in find(roots, _is_binary_file, everywhere=True).values()} if unsure else ()
+    if not (unsure and spec):
+        return files
+    held = find(spec.roots, _is_open_file, everywhere=True).values()
+    text = {each.fileno() for each in held if type(each) is io.TextIOWrapper}
+    binary = {each.fileno() for each in held} - text
+    # A stream may read its text from the start. Should it be a log after all, the workers write at its end.
+    if spec.role in (Role.STREAM, Role.FEEDER):
+        files += [each._replace(flags=each.flags | os.O_APPEND) for each in unsure if each.fd in text and each.offset]
     return files + [file for file in unsure if file.fd in binary]
 
 
-def _is_binary_file(value: Any) -> bool:
-    raw = value.raw if type(value) is io.BufferedRandom else value
+def _is_open_file(value: Any) -> bool:
+    buffer = value.buffer if type(value) is io.TextIOWrapper else value
+    raw = buffer.raw if type(buffer) is io.BufferedRandom else buffer
     return type(raw) is io.FileIO and not raw.closed
 
 

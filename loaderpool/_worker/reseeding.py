@@ -4,23 +4,61 @@ A generator is reseeded only after the first sample that moves it, so that a tab
 everywhere. Its new seed follows from its state, so that generators which were seeded alike stay alike.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
-from loaderpool._common import OwnedGenerators, digest_of_state
+from loaderpool._common import Generator, Legacy, OwnedGenerators, digest_of_state
 from loaderpool._native.board import Lane
 from loaderpool._native.keys import derive
 from loaderpool._native.tripwire import Tripwire
 
 
-def reseed_once_moved(owned: OwnedGenerators, lane: Lane, key: Callable[[], int]) -> None:
-    waiting = [(each, each.get()) for each in owned.by_place.values()]
+class Reseeder:
+    """`key` gets a generator's turn, if the training process has seen it, and may answer None to leave it alone."""
 
-    def reseed(changed: list[int]) -> None:
+    def __init__(self, roots: dict[str, Any], lane: Lane, key: Callable[[int | None], int | None]) -> None:
+        self._roots, self._lane, self._key = roots, lane, key
+        self.turns: dict[str, int] = {}
+        self._waiting: dict[str, tuple[Generator, Any]] = {}
+
+    @contextmanager
+    def being_initialised(self, may_be_touched: bool, may_have_any: bool) -> Iterator[None]:
+        owned = OwnedGenerators(self._roots if may_have_any else {})
+        with owned.forgetting_those_touched() if may_be_touched else nullcontext():
+            yield
+        self._watch(owned.by_place)
+
+    @contextmanager
+    def being_told_the_epoch(self) -> Iterator[None]:
+        """What the block does to a generator, it does in every worker."""
+        before = OwnedGenerators(self._roots).states()
+        yield
+        found = OwnedGenerators(self._roots).by_place
+        self._watch({at: each for at, each in found.items() if at in self._waiting or each.get() != before.get(at)})
+
+    def unmoved(self) -> dict[str, int | None]:
+        return {place: self.turns.get(place) for place in self._waiting}
+
+    def inherit(self, legacy: Legacy) -> None:
+        """Once its states have been restored."""
+        found = OwnedGenerators(self._roots).by_place
+        waiting = (self._waiting.keys() - legacy.owned_states.keys()) | legacy.unmoved.keys()
+        self.turns = {place: turn for place, turn in legacy.unmoved.items() if turn is not None}
+        self._watch({place: each for place, each in found.items() if place in waiting})
+
+    def _watch(self, generators: dict[str, Generator]) -> None:
+        self._waiting = {place: (each, each.get()) for place, each in generators.items()}
+        self._reseed([])
+
+    def _reseed(self, changed: list[int]) -> None:
+        places = list(self._waiting)
         # Two may be one generator, so all states are read before any is set.
-        states = {number: waiting[number][0].get() for number in changed}
-        for number in reversed(changed):
-            if states[number] != waiting[number][1]:
-                waiting.pop(number)[0].seed(derive(key(), digest_of_state(states[number])))
-        lane.tripwire = Tripwire([each.memory for each, _ in waiting], reseed) if waiting else None
-
-    reseed([])
+        states = {places[number]: self._waiting[places[number]][0].get() for number in changed}
+        for place, state in states.items():
+            if state != self._waiting[place][1]:
+                generator, _ = self._waiting.pop(place)
+                if (key := self._key(self.turns.get(place))) is not None:
+                    generator.seed(derive(key, digest_of_state(state)))
+        memories = [each.memory for each, _ in self._waiting.values()]
+        self._lane.tripwire = Tripwire(memories, self._reseed) if memories else None

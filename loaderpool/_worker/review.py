@@ -34,9 +34,7 @@ class Reviewer(Fetcher):
         self._fetcher, self._differences, self._explorer = fetcher, differences, Explorer()
 
     def load(self, task: Task, indices: Any) -> Verdict:
-        states = {name: access.get() for name, access in generators.global_generators().items()}
-        legacy = Legacy(states, OwnedGenerators(self._spec.roots).states(), *self._fetcher.bequeath())
-        return Verdict([self._has(each) for each in self._differences], legacy)
+        return Verdict([self._has(each) for each in self._differences], self._fetcher.bequeath())
 
     def _find(self, place: Place) -> Any:
         if place.owner is None:
@@ -50,7 +48,7 @@ class Reviewer(Fetcher):
         if own is not None and own == difference.new and (own.is_exact or difference.was_empty):
             return True
         if not difference.in_place:
-            return False
+            return difference.may_be_scratch and own != difference.old
         if difference.old is not None and own != difference.old:
             # The stream has moved it, or else worker_init_fn may have, which would then have to run again.
             return self._spec.options.worker_init_fn is None

@@ -71,7 +71,7 @@ class Worker(Answerer):
         self._seeds = start.seeds
         try:
             if not self._started:
-                self._start()
+                self._start(start)
             elif self._broken is None and start.seeds.repeatable:
                 self._publish()
             if self._broken is None:
@@ -99,12 +99,13 @@ class Worker(Answerer):
             inherit(fetcher, start.legacy)
         else:
             if start.dataset_epoch is not None:
-                self._spec.dataset.set_epoch(start.dataset_epoch)
+                with fetcher.being_told_the_epoch():
+                    self._spec.dataset.set_epoch(start.dataset_epoch)
             generators.scope.source, generators.any_thread = fetcher.rng, fetcher.worker_rng
             fetcher.begin(start)
             generators.any_thread = fetcher.rng_for_other_threads()
 
-    def _start(self) -> None:
+    def _start(self, start: EpochStart) -> None:
         """In torch's order: seeds, worker info, worker_init_fn."""
         self._started = True
         self._spec = spec = self._handover.open_spec()
@@ -119,7 +120,7 @@ class Worker(Answerer):
         self._seeds.seed_worker(spec.id)
         worker_info.asked = False
         self._enter_framework()
-        with fetcher.being_initialised():
+        with fetcher.being_initialised(start):
             if fetcher.is_worker and spec.options.worker_init_fn is not None:
                 spec.options.worker_init_fn(spec.id)
         if not any(name.startswith("MALLOC_") and name != "MALLOC_ARENA_MAX" for name in os.environ):

@@ -1,19 +1,21 @@
 """Making the next batch of a stream, and reporting the mark from which a resume finds the same place."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from loaderpool._batch import Builder
-from loaderpool._common import EpochStart, Task, generators, stateful, worker_info
+from loaderpool._common import AsSent, EpochStart, Task, generators, stateful, worker_info
 from loaderpool._native.board import Abandoned
 from loaderpool._native.keys import derive
 
 from .fetcher import COLLATE, FETCH, Fetcher
 from .stream_cursor import Add, StreamCursor
 from .stream_draws import StreamDraws
-from .unsplit import Witness
+from .unsplit import Witness, is_seeding
 
 
 class StreamEnded(Exception):
@@ -23,6 +25,7 @@ class StreamEnded(Exception):
 class StreamFetcher(Fetcher):
     must_split = True
     _number = 0
+    _was_changed = False
     _witness: Witness | None = None
     _cursor: StreamCursor | None = None
     _batch_rng: np.random.Generator | None = None
@@ -53,12 +56,24 @@ class StreamFetcher(Fetcher):
                 stream.set_epoch(start.dataset_epoch if start.named else before)
         cursor.items()
 
+    @contextmanager
+    def being_initialised(self, start: EpochStart) -> Iterator[None]:
+        """A worker_init_fn that changes more in the stream than its seeds may have given it a part."""
+        options = self._spec.options
+        if not (self.is_worker and options.worker_init_fn and options.num_workers > 1):
+            yield
+            return
+        (before := AsSent({"dataset": self._spec.dataset}, forks=True)).arm()
+        yield
+        self._was_changed = any(not is_seeding(change) for change in before.changes())
+
     def _count_readers(self, readers: int, is_at_start: bool) -> None:
         self._witness = None
         if self.is_worker and self._reserve is not None:
             worker_info.count_workers(readers)
             if readers > 1:
-                self._witness = Witness(self._spec.dataset, is_at_start, self._options.worker_init_fn is not None)
+                compares = is_at_start and not self._was_changed
+                self._witness = Witness(self._spec.dataset, compares, self._options.worker_init_fn is not None)
 
     def _iterable(self) -> Any:
         return self._spec.dataset

@@ -4,7 +4,7 @@ from hashlib import blake2b
 from typing import Any
 
 from loaderpool._batch import encode
-from loaderpool._common import Unasked, find, fingerprint, ignoring, worker_info
+from loaderpool._common import Change, Generator, Unasked, as_generator, find, fingerprint, ignoring, worker_info
 
 from .stream_cursor import Add
 
@@ -21,14 +21,18 @@ def _is_shared(value: Any) -> bool:
     return any(module in _DEALERS or module.startswith("multiprocessing.") for module in _modules(value))
 
 
+def is_seeding(change: Change) -> bool:
+    return isinstance(change.new, Generator) or bool(as_generator(change.new))
+
+
 class Witness:
     """Of one pass over a stream that hasn't asked which worker it is in."""
 
-    def __init__(self, stream: Any, is_at_start: bool, may_be_split: bool) -> None:
+    def __init__(self, stream: Any, compares: bool, may_be_split: bool) -> None:
         self._stream, self._may_be_split = stream, may_be_split
         self._shared: list[Any] | None = None
         self._digests: list[bytes | None] = []
-        self._items = 0 if is_at_start else _COMPARED
+        self._items = 0 if compares else _COMPARED
 
     @property
     def is_comparing(self) -> bool:
@@ -55,7 +59,7 @@ class Witness:
     def of_batch(self, batch: Any, items: int) -> Unasked | None:
         """The items tell best, since a collate_fn may draw. The batch has to do if they can't be seen through."""
         self._items += items
-        if not any(_modules(each) & _DEALERS for each in self._shared_objects()):
+        if not self._shared_objects():  # through which the workers may claim their parts
             with ignoring(Exception):
                 data = encode(batch).to_bytes() if None in self._digests else b"".join(filter(None, self._digests))
                 return Unasked(blake2b(data).digest(), self.is_comparing)

@@ -10,6 +10,7 @@ from loaderpool._common import framework
 
 _PASSING_ON = (
     (lambda self, index: self.inner[index]).__code__,
+    (lambda self, index: self.inner[int(index)]).__code__,
     (lambda self, index: self.inner.__getitem__(index)).__code__,
 )
 

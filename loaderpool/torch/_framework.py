@@ -148,6 +148,9 @@ class TorchFramework(Framework):
                 object.__setattr__(self, "__class__", kind)
             return object.__getattribute__(self, name)
 
+        # A stream may be holding the one that this replaces.
+        if info and (old := _private.worker._worker_info) and object.__getattribute__(old, "seed") == info.seed:
+            object.__setattr__(old, "num_workers", info.num_workers)
         watched = {"__getattribute__": note_read, "__slots__": ()}
         made = kind if on_read is None else type("WorkerInfo", (kind,), watched)
         _private.worker._worker_info = None if info is None else made(**vars(info))

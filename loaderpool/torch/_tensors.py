@@ -98,10 +98,10 @@ def bytes_of(storage: torch.UntypedStorage) -> memoryview:
 
 
 def has_plain_memory(value: Any) -> bool:
-    if not (issubclass(type(value), torch.Tensor) and value.is_cpu and value.layout is torch.strided):
-        return False
-    with ignoring(RuntimeError, NotImplementedError):  # a subclass that only wraps others has none
-        return not value.is_nested and bool(value.untyped_storage().data_ptr())
+    # A subclass that only wraps others has none, nor has a lazy module's parameter.
+    with ignoring(RuntimeError, NotImplementedError, ValueError):
+        is_dense = issubclass(type(value), torch.Tensor) and value.is_cpu and value.layout is torch.strided
+        return is_dense and not value.is_nested and bool(value.untyped_storage().data_ptr())
     return False
 
 

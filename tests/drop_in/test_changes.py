@@ -80,6 +80,7 @@ HOLDERS = {
     "large array": (lambda: np.full(LARGE, 0.0), *item(MIDDLE)),
     "its edge": (lambda: np.full(LARGE, 0.0), *item(-1)),
     "objects": (lambda: np.array([0] * 40, object), *item(30)),
+    "inside those": (lambda: np.array([{"label": 0} for _ in range(40)]), *within(30, *item("label"))),
     "tensor": (lambda: torch.zeros(40), *item(30)),
     "large tensor": (lambda: torch.zeros(LARGE), *item(MIDDLE)),
     "parameter": (
@@ -89,6 +90,16 @@ HOLDERS = {
     ),
     "data frame": (lambda: pd.DataFrame({"label": [0] * 40, "text": "a"}), lambda held: held.label[30], set_cell),
     "new column": (lambda: pd.DataFrame({"a": [0]}), lambda held: "b" in held, lambda held: held.insert(1, "b", 1)),
+    "lists in a column": (
+        lambda: pd.DataFrame({"tags": [[0], [0]]}),
+        lambda held: held.tags[1][0],
+        lambda held: held.tags[1].insert(0, 1),
+    ),
+    "its index, twice": (
+        lambda: pd.DataFrame({"a": [0, 1]}, np.arange(2)),
+        lambda held: held.a[0],
+        lambda held: [setattr(held, "index", np.array(order)) for order in ([0, 1], [1, 0])],
+    ),
     "records": (lambda: [{"label": 0} for _ in range(3000)], *within(1234, *item("label"))),
     "arrays in a tuple": (lambda: (1, [np.zeros(3)]), *within(1, *within(0, *item(2)))),
     "behind the data": (
@@ -109,6 +120,10 @@ HOLDERS = {
         lambda held: held.keywords.update(start=1),
     ),
 }
+
+
+if hasattr(np.dtypes, "StringDType"):
+    HOLDERS["text"] = lambda: np.array(["0" * 30], "T"), lambda held: held[0], lambda held: held.fill("1".zfill(30))
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
@@ -240,11 +255,52 @@ def test_a_harmless_change_alters_no_batch(options, stop):
         torch.manual_seed(0)
         loader, seen = kind(data := Noisy(), 2, True, persistent_workers=True, **options), []
         for epoch in range(3):
-            data.title = f"epoch {epoch}"
+            data.title = [f"epoch {epoch}"]
             seen += [batch.tolist() for batch, _ in zip(loader, range(stop or 99))]
         return seen, torch.rand(()).item()
 
     assert run(DataLoader) == run(stock.DataLoader)
+
+
+@pytest.mark.parametrize("stop", [1, 9])
+def test_nor_the_draws_of_a_generator_that_was_reseeded_or_is_yet_to_be(stop):
+    def run(title):
+        torch.manual_seed(0)
+        data = Made(32, lambda index, own=random.Random(0): own.random() if index > 20 else 0.0)  # noqa: B008
+        with DataLoader(data, 2, **PERSISTENT) as loader:
+            first = [batch.tolist() for batch, _ in zip(loader, range(stop))]
+            return first, title and setattr(data, "title", title), flat(loader)
+
+    assert run(["new"]) == run(None)
+
+
+class Visits:
+    def __init__(self, args):
+        self.args, self.visits = args, [0] * 4
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.visits[index] += 1
+        return self.visits[index] * vars(self.args)["".join("by")]
+
+
+def test_an_attribute_that_the_code_never_names_is_set_and_the_workers_keep_what_they_have():
+    with DataLoader(Visits(args := types.SimpleNamespace(by=1, step=0)), 2, **PERSISTENT) as loader:
+        for epoch in range(1, 4):
+            assert flat(loader) == [epoch * args.by] * 4
+            args.step, args.by = args.step + 1, args.by * 10
+
+
+@pytest.mark.parametrize("when", ["before", "between"])
+def test_an_array_whose_memory_is_gone_and_a_lazy_module(when, tmp_path):
+    tensor, mapped = torch.ones(LARGE * 2), np.memmap(tmp_path / "map", np.uint8, "w+", shape=LARGE)
+    held = [tensor.numpy(), np.memmap(tmp_path / "map", np.uint8, "c"), mapped, torch.nn.LazyLinear(1)]
+    with DataLoader(Holder(held, len), 2, **PERSISTENT) as loader:
+        assert when == "before" or flat(loader) == [4] * 4
+        tensor.share_memory_(), held[1]._mmap.close(), mapped._mmap.close()
+        assert flat(loader) == flat(loader) == [4] * 4
 
 
 def test_nor_the_numbers_of_rng():
@@ -253,7 +309,7 @@ def test_nor_the_numbers_of_rng():
         with DataLoader(data := Made(4, lambda _: loaderpool.rng().random()), **PERSISTENT) as loader:
             return flat(loader), title and setattr(data, "title", title), flat(loader)
 
-    assert run("new") == run(None)
+    assert run(["new"]) == run(None)
 
 
 @pytest.mark.parametrize(
@@ -301,7 +357,7 @@ def test_a_worker_that_has_died_leaves_no_legacy_and_its_successor_repeats_no_dr
     with DataLoader(data, 2, num_workers=1, persistent_workers=True) as loader:
         first = flat(loader)
         os.kill(worker_pids(loader._iterator)[0], 9)
-        data.title = "new"
+        data.title = ["new"]
         assert len({*first, *flat(loader)}) == 16
 
 

@@ -114,6 +114,7 @@ class Part(stock.Dataset):
         InClass(16),
         Made(16, Slotted()),
         Made(16, lambda index, own=random.Random(0): own.random()),  # noqa: B008
+        Made(16, lambda index, *, own=random.Random(0): own.random()),  # noqa: B008
         stock.Subset(
             stock.ConcatDataset([*(Part(None, 0) for _ in range(300)), Part(random.Random(0), 16)]), range(16)
         ),
@@ -198,3 +199,48 @@ def test_a_program_that_was_right_gives_torchs_batches(program, make):
 @KINDS
 def test_a_worker_init_fn_that_leaves_it_alone_changes_nothing(make):
     assert epochs(Owner(make(0)), worker_init_fn=int) == epochs(Owner(make(0)))
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True}, {"num_workers": 1}])
+def test_those_of_two_loaders_stay_alike_too(options):
+    images, masks = (DataLoader(Owner(random.Random(0)), 4, **{"num_workers": 2} | options) for _ in range(2))
+    pairs = [pair for _ in range(3) for batches in zip(images, masks) for pair in zip(*(b.tolist() for b in batches))]
+    assert all(image == mask for image, mask in pairs) and len(set(pairs)) >= 43
+
+
+def test_a_new_loader_over_a_new_wrapper_in_each_epoch():
+    own = random.Random(0)
+    assert len({value for _ in range(3) for value in flat(DataLoader(Owner(own), 4, num_workers=2))}) == 43
+
+
+@KINDS
+def test_one_workers_first_pass_is_as_without_workers_and_so_is_each_after_a_new_seed(make):
+    loader = DataLoader(Owner(own := make(0)), 4, num_workers=1)
+    for seed in range(3):
+        in_place(own, seed)
+        assert flat(loader) == flat(DataLoader(Owner(make(seed)), 4))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("renew", [in_place, lambda own, epoch: random.Random(epoch)])
+def test_one_that_set_epoch_seeds(renew, persistent):
+    class Told(Owner):
+        def set_epoch(self, epoch):
+            self.settings["noise"] = renew(self.settings["noise"], epoch) or self.settings["noise"]
+
+    with DataLoader(Told(random.Random(9)), 4, num_workers=2, persistent_workers=persistent) as loader:
+        assert len({value for epoch in range(3) for value in loader.set_epoch(epoch) or flat(loader)}) == 45
+
+
+def test_one_that_only_set_epoch_draws_from_stays_the_same_everywhere():
+    class Shuffled(Owner):
+        def set_epoch(self, epoch):
+            self.order = self.settings["noise"].sample(range(16), 16)
+
+        def __getitem__(self, index):
+            return self.order[index]
+
+    with DataLoader(Shuffled(random.Random(0)), 4, num_workers=2, persistent_workers=True) as loader:
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            assert sorted(flat(loader)) == list(range(16))

@@ -79,6 +79,7 @@ class OnlyBatches:
     [
         {},
         {"__getitem__": lambda self, index: self.inner.__getitem__(index)},
+        {"__getitem__": lambda self, index: self.inner[int(index)]},
         {"__getitem__": lambda self, index: -1, "__getitems__": lambda self, indices: self.inner.__getitems__(indices)},
     ],
 )

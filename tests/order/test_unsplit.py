@@ -1,9 +1,12 @@
 """A stream that never asks which worker it is in gives each item once, wherever that can be seen."""
 
+import contextlib
+import fcntl
 import itertools
 import json
 import multiprocessing
 import random
+import time
 from decimal import Decimal
 
 import numpy as np
@@ -99,9 +102,49 @@ def test_workers_that_share_a_queue_get_all_its_items_even_if_those_are_equal():
 
 def test_files_with_one_header_that_a_worker_init_fn_divides():
     part = []
-    rows = Whole(9, lambda number: number and 10 * part[0] + number)
+    rows = Whole(40, lambda number: 100 * part[0] + number if number >= 30 else -1)
     loader = Loader(rows, None, num_workers=2, worker_init_fn=part.append, multiprocessing_context="fork")
-    assert sorted(loader) == [0, 0, *range(1, 9), *range(11, 19)]
+    assert sorted(loader) == [-1] * 60 + [*range(30, 40), *range(130, 140)]
+
+
+def test_a_worker_init_fn_that_only_seeds_divides_nothing():
+    own = random.Random()
+    rows = Whole(40, lambda number: own and number)
+    assert list(Loader(rows, None, num_workers=2, worker_init_fn=own.seed)) == list(range(40))
+
+
+class Claims:
+    def __init__(self):
+        self.taken = multiprocessing.Value("i")
+
+    def __iter__(self):
+        with self.taken.get_lock():
+            self.taken.value = part = self.taken.value + 1
+        return iter([0] * 30 + [part])
+
+
+def test_files_with_one_header_that_the_workers_claim():
+    assert sorted(Loader(Claims(), None, num_workers=2)) == [0] * 60 + [1, 2]
+
+
+class Locked:
+    def __init__(self, path):
+        self.path = path
+
+    def __iter__(self):
+        with open(self.path, "w") as file:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+            yield from itertools.count()
+
+
+def test_a_worker_may_stand_by_where_order_does_not_matter(tmp_path, monkeypatch):
+    monkeypatch.setattr("loaderpool._order.stream._PATIENCE", 0.1)
+    with Loader(Locked(tmp_path / "lock"), 4, num_workers=2, in_order=False) as loader:
+        assert flat(itertools.islice(loader, 3)) == list(range(12))
 
 
 def test_items_that_differ_only_in_one_element():

@@ -81,3 +81,12 @@ def test_a_streams_pass_cannot_go_on_and_says_so():
         assert len(list(loader)) == 10
         with pytest.raises(RuntimeError, match="pass inside a pass"):
             next(held)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, PERSISTENT])
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": range(39, -1, -1)}])
+def test_a_state_is_of_the_pass_that_gave_the_last_batch(order, options):
+    with Loader(range(40), 4, seed=0, **order, **options) as loader:
+        next(outer := iter(loader)), next(iter(loader)), next(outer)
+        (resumed := Loader(range(40), 4, seed=0, **order)).load_state_dict(loader.state_dict())
+        assert flat(resumed) == (rest := flat(outer)) and len(rest) == 32

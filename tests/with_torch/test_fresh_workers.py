@@ -115,6 +115,36 @@ def test_settings_from_the_main_guard_and_the_rank(method, run, tmp_path):
     )
 
 
+@METHODS
+def test_what_a_worker_has_to_make_for_itself_is_not_sent(method, run):
+    run(
+        """
+        import os, re, sys
+        from loaderpool import Loader
+
+        MISSING, FD, OPTIONS = object(), os.open(__file__, os.O_RDONLY), {"name": "size"}
+        is_ready, pattern = False, None
+
+        def find(default=MISSING, options=OPTIONS):
+            global is_ready, pattern
+            if not is_ready:
+                is_ready, pattern = True, re.compile("os")
+            return default is MISSING, options is OPTIONS, pattern.findall(os.pread(FD, 99, 0).decode())
+
+        class Probe:
+            scale = 1
+            def __len__(self): return 1
+            def __getitem__(self, index): return repr([*find(), self.scale])
+
+        if __name__ == "__main__":
+            loader = Loader(Probe(), None, num_workers=1, multiprocessing_context=sys.argv[1], persistent_workers=True)
+            for Probe.scale in 2, 3:
+                assert [Probe()[0]] == list(loader)
+        """,
+        method,
+    )
+
+
 def test_a_file_that_has_been_replaced_is_not_taken_for_the_mapped_one(tmp_path):
     for name, byte in ("old", 1), ("new", 2):
         (tmp_path / name).write_bytes(bytes([byte]))

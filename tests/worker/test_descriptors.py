@@ -57,6 +57,22 @@ def test_a_log_that_all_workers_write(mode, tmp_path):
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(-1, 41))
 
 
+class Lines:
+    def __init__(self, file):
+        self.file = file
+
+    def __iter__(self):
+        me = get_worker_info()
+        self.file.seek(0)
+        return (int(line) for line in self.file if int(line) % me.num_workers == me.id)
+
+
+def test_a_text_file_that_a_stream_has_just_written():
+    with tempfile.TemporaryFile("w+") as file:
+        print(*range(40_000), sep="\n", file=file, flush=True)
+        assert sorted(flat(Loader(Lines(file), 100, num_workers=2))) == list(range(40_000))
+
+
 def test_captured_output(capfd):
     os.write(1, b"x")
     list(Loader(Made(40, lambda _: os.write(1, b"x")), 4, num_workers=3))
@@ -136,6 +152,31 @@ def test_a_lone_worker_keeps_it_unless_another_live_one_has_it(remote):
     with Loader(train, None, num_workers=1, persistent_workers=True) as loader:
         assert ports(loader) == {train.port} != ports(Loader(train, None, num_workers=1))
         assert ports(Loader(validation, None, num_workers=1)) == {validation.port}
+
+
+class Opaque:
+    """As a C library's client, which shows only its descriptor."""
+
+    def __init__(self, fd):
+        self.fd = fd
+
+    def fileno(self):
+        return self.fd
+
+    def __call__(self, index):
+        return os.write(self.fd, b"x")
+
+
+def test_two_lone_workers_keep_a_connection_each():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with (
+            socket.create_connection(server.getsockname()) as one,
+            socket.create_connection(server.getsockname()) as two,
+        ):
+            options = {"num_workers": 1, "persistent_workers": True}
+            first, second = (Loader(Made(2, Opaque(each.fileno())), **options) for each in (one, two))
+            with first, second:
+                assert flat(first) == flat(second) == [1, 1]
 
 
 def test_so_does_a_feeds_feeder(remote):

@@ -40,7 +40,7 @@ cdef class Flow:
     cdef public Task _due, _failed
     cdef public int _makers, _pid, _least_depth
     cdef public double _slice, _looked
-    cdef public bint mid_step, answered, _prefetches, _looks_ahead
+    cdef public bint mid_step, answered, leads, _prefetches, _looks_ahead
 
     cpdef next(self):
         cdef double started = now()
@@ -63,16 +63,23 @@ cdef class Flow:
                 if first:
                     self._counters.first_wait = self._counters.waited
 
-    def preview(self, is_enough):
+    def preview(self, is_enough, double patience=0):
         cdef list tasks = []
-        cdef double started = now()
+        cdef double started = now(), deadline = 0
         try:
             self.mid_step = True
             self._fill()
             self.absorb(NOTHING)
             while self._scheduler.undelivered and not is_enough(tasks):
-                tasks.append(self._scheduler.pop() or self.wait())
-                self._fill()
+                task = self._scheduler.pop()
+                if task is not None or not deadline:
+                    tasks.append(task or self.wait())
+                    self._fill()
+                    deadline = patience and now() + max(patience, now() - started)
+                elif now() < deadline:
+                    self.absorb(self.wait_for_inbox(self._slice))
+                else:
+                    break
             self.mid_step = False
             return tasks
         except BaseException as error:
@@ -172,6 +179,16 @@ cdef class Flow:
             self.pool.submit(worker, task)
             worker = self._scheduler.pick()
 
+    cdef wait_for_inbox(self, double seconds):
+        self.mid_step = False
+        try:
+            ready = self._inbox.wait(seconds)
+        except OSError as error:  # ours, or one that a signal handler raised
+            self.mid_step = error.errno == EBADF
+            raise
+        self.mid_step = True
+        return ready
+
     cdef Task wait(self):
         cdef double seconds = self._slice, counted = now()
         cdef bint first = True
@@ -180,14 +197,7 @@ cdef class Flow:
             self._fill()
             if not self._scheduler.undelivered and self._order.exhausted:
                 return None
-            self.mid_step = False
-            try:
-                ready = self._inbox.wait(seconds)
-            except OSError as error:  # ours, or one that a signal handler raised
-                self.mid_step = error.errno == EBADF
-                raise
-            self.mid_step = True
-            self.absorb(ready)
+            self.absorb(self.wait_for_inbox(seconds))
             self._looked = now()
             task = self._scheduler.pop()
             if task is not None:
@@ -233,6 +243,8 @@ cdef class Stepper:
             if batch is END:
                 self._on_end()
                 raise StopIteration
+            if not self._pipeline.leads:
+                self._take_the_lead()
             self._pipeline.hand_over()
             return batch
 

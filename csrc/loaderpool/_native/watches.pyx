@@ -9,6 +9,7 @@ from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
+from posix.mman cimport MS_ASYNC, msync
 from posix.unistd cimport pread
 
 from loaderpool._native.leaves cimport NOT_A_LEAF, inspect, inspect_array, lp_view
@@ -57,6 +58,15 @@ cdef uint64_t digest_of(uintptr_t start, uintptr_t end) noexcept nogil:
         memcpy(&word, <char *>start, min(8, end - start))
         total, start = stir(total, word), start + 8
     return total
+
+
+cdef bint owns_data(value) noexcept:
+    return cnp.PyArray_Check(value) and cnp.PyArray_CHKFLAGS(value, cnp.NPY_ARRAY_OWNDATA)
+
+
+cdef bint is_mapped(uintptr_t start, uintptr_t end) noexcept nogil:
+    """A view outlives a map that was closed, or a tensor's memory that was moved. On Linux this call only checks."""
+    return msync(<void *>(start & -page), end - (start & -page), MS_ASYNC) == 0
 
 
 cdef class Watch:
@@ -134,6 +144,8 @@ cdef class Memory(Watch):
             reach = (view.shape[axis] - 1) * view.strides[axis]
             start[0] += min(reach, 0)
             end[0] += max(reach, 0)
+        if not (owns_data(self.value) or is_mapped(start[0], end[0])):
+            start[0] = end[0] = 0
         return layout
 
     cdef bint has_moved(self) except -1:
