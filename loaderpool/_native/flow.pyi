@@ -43,10 +43,16 @@ class Flow:
     _looks_ahead: bool  # `_on_all_sent` is wanted
     def next(self) -> Any:
         """The due batch, or END. It stays due until the Stepper has handed it to the loop."""
-    def preview(self, is_enough: Callable[[list[Task]], bool], patience: float = 0) -> list[Task]:
+    def preview(
+        self,
+        is_enough: Callable[[list[Task]], bool],
+        is_last: Callable[[Task], bool] | None = None,
+        patience: float = 0,
+    ) -> list[Task]:
         """Waits for tasks until they are enough, or the order gives no more just now. They stay undelivered.
 
-        With `patience`, each but the first is awaited for that many seconds, or as long as those before it took.
+        Out of order, one worker could run ahead without end, so it gets no task after the one that `is_last`. With
+        `patience`, each task but the first is awaited for that many seconds, or as long as those before it took.
         """
     def _fill(self) -> None:
         """Sends as many tasks as the scheduler has room for."""

@@ -22,6 +22,8 @@ class Scheduler:
     def finish(self, reply: Reply) -> None: ...
     def pop(self) -> Task | None:
         """The next task to deliver, if it is finished."""
+    def rest(self, worker: int) -> None:
+        """It gets no task until one of its own has been put back."""
     def put_back(self, tasks: list[Task]) -> None:
         """Undoes the `pop` of each."""
     def following(self) -> Reply | None:

@@ -21,7 +21,7 @@ from loaderpool._common import (
 
 from .checkpoint import Checkpoint, Position
 from .source import EpochOrder, Inputs, LogMaker, Opening, Preview, Source
-from .unsplit import EACH_READ, ONE_READS, are_all_alike, evidence_of
+from .unsplit import EACH_READ, ONE_READS, are_all_alike, ends_evidence, evidence_of
 
 _ANEW = (
     "The stream didn't give the items that it gave before the state was saved, so the epoch starts anew and some may "
@@ -141,8 +141,9 @@ class _StreamOrder(EpochOrder):
             self._look_for_repeats(preview)
 
     def _look_for_repeats(self, preview: Preview) -> None:
-        workers, patience = len(self._marks), 0 if self._source.options.in_order else _PATIENCE
-        if not are_all_alike(preview(lambda tasks: are_all_alike(tasks, workers) is not None, patience), workers):
+        workers, out_of_order = len(self._marks), () if self._source.options.in_order else (ends_evidence, _PATIENCE)
+        tasks = preview(lambda tasks: are_all_alike(tasks, workers) is not None, *out_of_order)
+        if not are_all_alike(tasks, workers):
             return
         self._limit = self._next
         tasks, self._limit = preview(lambda tasks: False), None

@@ -16,6 +16,10 @@ def evidence_of(task: Task) -> Unasked | None:
     return task.reply.notes.unasked if task.reply is not None and task.reply.notes is not None else None
 
 
+def ends_evidence(task: Task) -> bool:
+    return (unasked := evidence_of(task)) is None or not unasked.more_follow
+
+
 def are_all_alike(tasks: list[Task], workers: int) -> bool | None:
     """From an epoch's first tasks. None while it takes more of them to tell."""
     batches: list[list[Unasked | None]] = [[] for _ in range(workers)]

@@ -147,6 +147,17 @@ def test_a_worker_may_stand_by_where_order_does_not_matter(tmp_path, monkeypatch
         assert flat(itertools.islice(loader, 3)) == list(range(12))
 
 
+def test_a_quick_worker_does_not_run_far_ahead_while_a_slow_one_is_awaited():
+    def dawdle(worker):
+        time.sleep(0.3 * worker)
+
+    with Loader(Whole(10**9), 4, num_workers=2, in_order=False, worker_init_fn=dawdle) as loader:
+        batches = iter(loader)
+        first = flat([next(batches)])
+        assert batches._pipeline._scheduler.undelivered < 30
+        assert first + flat(itertools.islice(batches, 39)) == list(range(160))
+
+
 def test_items_that_differ_only_in_one_element():
     def sparse(number):
         return np.eye(1, 100_000, random.randrange(100_000), np.uint8)

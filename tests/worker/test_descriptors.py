@@ -168,15 +168,15 @@ class Opaque:
 
 
 def test_two_lone_workers_keep_a_connection_each():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        with (
-            socket.create_connection(server.getsockname()) as one,
-            socket.create_connection(server.getsockname()) as two,
-        ):
-            options = {"num_workers": 1, "persistent_workers": True}
-            first, second = (Loader(Made(2, Opaque(each.fileno())), **options) for each in (one, two))
-            with first, second:
-                assert flat(first) == flat(second) == [1, 1]
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as one,
+        socket.create_connection(server.getsockname()) as two,
+    ):
+        options = {"num_workers": 1, "persistent_workers": True}
+        first, second = (Loader(Made(2, Opaque(each.fileno())), **options) for each in (one, two))
+        with first, second:
+            assert flat(first) == flat(second) == [1, 1]
 
 
 def test_so_does_a_feeds_feeder(remote):

@@ -63,7 +63,7 @@ cdef class Flow:
                 if first:
                     self._counters.first_wait = self._counters.waited
 
-    def preview(self, is_enough, double patience=0):
+    def preview(self, is_enough, is_last=None, double patience=0):
         cdef list tasks = []
         cdef double started = now(), deadline = 0
         try:
@@ -73,7 +73,10 @@ cdef class Flow:
             while self._scheduler.undelivered and not is_enough(tasks):
                 task = self._scheduler.pop()
                 if task is not None or not deadline:
-                    tasks.append(task or self.wait())
+                    task = task or self.wait()
+                    tasks.append(task)
+                    if is_last is not None and is_last(task):
+                        self._scheduler.rest(task.worker)
                     self._fill()
                     deadline = patience and now() + max(patience, now() - started)
                 elif now() < deadline:

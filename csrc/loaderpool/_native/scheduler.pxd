@@ -9,7 +9,7 @@ cdef class Scheduler:
     cdef readonly int64_t undelivered
     cdef list queues
     cdef int *loads
-    cdef char *is_retired
+    cdef char *is_off
     cdef object line
     cpdef int pick(self) noexcept
     cpdef add(self, Task task, int worker)

@@ -8,6 +8,10 @@ from loaderpool._native.tasks cimport Reply, Task
 
 from collections import deque
 
+cdef enum:  # why a worker gets no task
+    RETIRED = 1
+    RESTING = 2
+
 
 @cython.final
 cdef class Scheduler:
@@ -19,13 +23,13 @@ cdef class Scheduler:
         self.base = self.window = <int64_t>workers * depth
         self.queues = [deque() for _ in range(workers)]  # sent and not yet answered
         self.line = deque()  # in order of delivery
-        self.loads, self.is_retired = <int *>calloc(workers, sizeof(int)), <char *>calloc(workers, 1)
-        if self.loads == NULL or self.is_retired == NULL:
+        self.loads, self.is_off = <int *>calloc(workers, sizeof(int)), <char *>calloc(workers, 1)
+        if self.loads == NULL or self.is_off == NULL:
             raise MemoryError
 
     def __dealloc__(self):
         free(self.loads)
-        free(self.is_retired)
+        free(self.is_off)
 
     cpdef int pick(self) noexcept:
         cdef int step, worker, best = -1
@@ -33,7 +37,7 @@ cdef class Scheduler:
             return -1
         for step in range(self.workers):
             worker = (self.turn + step) % self.workers
-            if self.is_retired[worker]:
+            if self.is_off[worker]:
                 continue
             if not self.balanced or not self.loads[worker]:
                 return worker
@@ -73,9 +77,14 @@ cdef class Scheduler:
         self.undelivered -= 1
         return task
 
+    def rest(self, int worker):
+        if 0 <= worker < self.workers:
+            self.is_off[worker] |= RESTING
+
     def put_back(self, list tasks):
         cdef Task task
         for task in reversed(tasks):
+            self.is_off[task.worker] &= RETIRED
             self.line.appendleft(task)
             self.gathered += task.reply.cost
             self.undelivered += 1
@@ -95,7 +104,7 @@ cdef class Scheduler:
 
     cpdef retire(self, int worker):
         if 0 <= worker < self.workers:
-            self.is_retired[worker] = self.retired = True
+            self.is_off[worker], self.retired = RETIRED, True
 
     def unfinished(self):
         sent = [task for queue in self.queues for task in queue]
