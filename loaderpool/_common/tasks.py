@@ -67,6 +67,7 @@ class Legacy:
     rng: Any  # that of `loaderpool.rng()`, if it has been used
     passes: int
     first_batch: Any = None  # its indices
+    first_number: int = 0
     unmoved: dict[str, int | None] = field(default_factory=dict)  # the turns of owned generators that await a new seed
 
 

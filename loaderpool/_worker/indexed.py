@@ -103,11 +103,13 @@ class IndexedFetcher(BatchMaker, Fetcher):
 
     def bequeath(self) -> Legacy:
         unmoved = self._reseeder.unmoved() if self._reseeder else {}
-        return replace(super().bequeath(), first_batch=self._first_batch, unmoved=unmoved)
+        return replace(
+            super().bequeath(), first_batch=self._first_batch, first_number=self._first_number, unmoved=unmoved
+        )
 
     def inherit(self, legacy: Legacy) -> None:
         super().inherit(legacy)
-        self._first_batch = legacy.first_batch
+        self._first_batch, self._first_number = legacy.first_batch, legacy.first_number
         if self._reseeder:
             self._reseeder.inherit(legacy)
 

@@ -4,7 +4,7 @@ A generator is reseeded only after the first sample that moves it, so that a tab
 everywhere. Its new seed follows from its state, so that generators which were seeded alike stay alike.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -21,34 +21,40 @@ class Reseeder:
         self._roots, self._lane, self._key = roots, lane, key
         self.turns: dict[str, int] = {}
         self._waiting: dict[str, tuple[Generator, Any]] = {}
+        self._values: dict[str, Any] = {}
 
     @contextmanager
     def being_initialised(self, may_be_touched: bool, may_have_any: bool) -> Iterator[None]:
         owned = OwnedGenerators(self._roots if may_have_any else {})
         with owned.forgetting_those_touched() if may_be_touched else nullcontext():
             yield
-        self._watch(owned.by_place)
+        self._watch(owned, owned.by_place)
 
     @contextmanager
     def being_told_the_epoch(self) -> Iterator[None]:
         """What the block does to a generator, it does in every worker."""
         before = OwnedGenerators(self._roots).states()
         yield
-        found = OwnedGenerators(self._roots).by_place
-        self._watch({at: each for at, each in found.items() if at in self._waiting or each.get() != before.get(at)})
+        owned = OwnedGenerators(self._roots)
+        touched = {place for place, state in owned.states().items() if state != before.get(place)}
+        self._watch(owned, self._still_waiting(owned) | touched)
 
     def unmoved(self) -> dict[str, int | None]:
-        return {place: self.turns.get(place) for place in self._waiting}
+        return {place: self.turns.get(place) for place in self._still_waiting(OwnedGenerators(self._roots))}
 
     def inherit(self, legacy: Legacy) -> None:
         """Once its states have been restored."""
-        found = OwnedGenerators(self._roots).by_place
-        waiting = (self._waiting.keys() - legacy.owned_states.keys()) | legacy.unmoved.keys()
+        owned = OwnedGenerators(self._roots)
         self.turns = {place: turn for place, turn in legacy.unmoved.items() if turn is not None}
-        self._watch({place: each for place, each in found.items() if place in waiting})
+        self._watch(owned, (self._still_waiting(owned) - legacy.owned_states.keys()) | legacy.unmoved.keys())
 
-    def _watch(self, generators: dict[str, Generator]) -> None:
-        self._waiting = {place: (each, each.get()) for place, each in generators.items()}
+    def _still_waiting(self, owned: OwnedGenerators) -> set[str]:
+        """Not those in whose place the worker has put its own."""
+        return {place for place in self._waiting if owned.values.get(place) is self._values[place]}
+
+    def _watch(self, owned: OwnedGenerators, places: Container[str]) -> None:
+        self._waiting = {place: (each, each.get()) for place, each in owned.by_place.items() if place in places}
+        self._values = owned.values
         self._reseed([])
 
     def _reseed(self, changed: list[int]) -> None:

@@ -107,7 +107,7 @@ HOLDERS = {
         lambda held: held[1][0][0][0][0][0],
         lambda held: held[1][0][0][0][0].insert(0, 1),
     ),
-    "namespace": (lambda: types.SimpleNamespace(size=0), *attribute("size")),
+    "namespace": (lambda: types.SimpleNamespace(size=0), lambda held: held.size, attribute("size")[1]),
     "slots": (Slots, *attribute("value")),
     "class": (
         lambda: type("Local", (), {"size": 0})(),

@@ -115,12 +115,10 @@ def test_a_worker_init_fn_that_only_seeds_divides_nothing():
 
 class Claims:
     def __init__(self):
-        self.taken = multiprocessing.Value("i")
+        self.first = multiprocessing.Semaphore()
 
     def __iter__(self):
-        with self.taken.get_lock():
-            self.taken.value = part = self.taken.value + 1
-        return iter([0] * 30 + [part])
+        return iter([0] * 30 + [1 if self.first.acquire(block=False) else 2])
 
 
 def test_files_with_one_header_that_the_workers_claim():
