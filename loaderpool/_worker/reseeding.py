@@ -33,10 +33,15 @@ class Reseeder:
     @contextmanager
     def being_told_the_epoch(self) -> Iterator[None]:
         """What the block does to a generator, it does in every worker."""
-        before = OwnedGenerators(self._roots).states()
+        earlier = OwnedGenerators(self._roots)
+        states = earlier.states()
         yield
         owned = OwnedGenerators(self._roots)
-        touched = {place for place, state in owned.states().items() if state != before.get(place)}
+        touched = {
+            place
+            for place, state in owned.states().items()
+            if owned.values[place] is not earlier.values.get(place) or state != states[place]
+        }
         self._watch(owned, self._still_waiting(owned) | touched)
 
     def unmoved(self) -> dict[str, int | None]:

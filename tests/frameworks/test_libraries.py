@@ -155,3 +155,28 @@ def test_keras(run_ranks):
             assert history.history["loss"][-1] < history.history["loss"][0] / 10
         print("passed")
     """)
+
+
+def test_a_look_at_an_augmented_sample_keeps_the_workers_and_a_new_setting_reaches_them(run_ranks):
+    run_ranks("""
+        import albumentations, monai.transforms, numpy as np
+        from loaderpool.torch import DataLoader
+        from support import Made, worker_pids
+
+        image = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+        theirs = albumentations.Compose([albumentations.RandomBrightnessContrast(p=1), albumentations.Rotate(p=1)])
+        medical = monai.transforms.Compose([monai.transforms.RandGaussianNoise(1.0), monai.transforms.RandFlip(1.0)])
+        for apply, steps, chance in (lambda _: theirs(image=image)["image"], theirs, "p"), (
+            lambda _: np.asarray(medical(image.astype("f"))), medical, "prob"
+        ):
+            with DataLoader(data := Made(4, apply), 2, num_workers=2, persistent_workers=True) as loader:
+                first = worker_pids(iter(loader))
+                for _ in range(3):
+                    assert not any((batch.numpy() == image).all() for batch in loader)
+                    assert worker_pids(loader._iterator) == first, str(loader.stats())
+                    data[0]
+                for step in steps.transforms:
+                    setattr(step, chance, 0.0)
+                assert all((batch.numpy() == image).all() for batch in loader)
+        print("passed")
+    """)

@@ -198,3 +198,33 @@ def test_ddp_with_shard_and_with_an_adopted_loader(run_ranks):
         """,
         2,
     )
+
+
+@pytest.mark.parametrize("reads_epoch", [False, True])
+def test_a_data_modules_collate_fn_keeps_its_workers_unless_it_reads_the_epoch(reads_epoch, run_ranks):
+    run_ranks(f"""
+        import lightning, os, torch
+        from loaderpool.torch import DataLoader
+
+        class Data(lightning.LightningDataModule):
+            def collate(self, samples):
+                return torch.tensor([os.getpid(), {"self.trainer.current_epoch" if reads_epoch else 0}])
+            def train_dataloader(self):
+                return DataLoader(range(4), 2, num_workers=2, persistent_workers=True, collate_fn=self.collate)
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+            def training_step(self, batch):
+                self.seen.append(batch.tolist())
+                return self.weight.sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=False)
+        lightning.Trainer(accelerator="cpu", max_epochs=3, **quiet).fit(model := Model(), Data())
+        pids, epochs = zip(*model.seen)
+        assert (len(set(pids)), epochs) == {(6, (0, 0, 1, 1, 2, 2)) if reads_epoch else (2, (0,) * 6)}, model.seen
+        print("passed")
+    """)
