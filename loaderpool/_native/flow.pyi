@@ -47,7 +47,7 @@ class Flow:
         self,
         is_enough: Callable[[list[Task]], bool],
         is_last: Callable[[Task], bool] | None = None,
-        patience: float = 0,
+        patience: float = 0.0,
     ) -> list[Task]:
         """Waits for tasks until they are enough, or the order gives no more just now. They stay undelivered.
 

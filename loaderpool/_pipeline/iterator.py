@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
-from loaderpool._common import Legacy, OwnedGenerators, Role, Seeds, Task, errors
+from loaderpool._common import Legacy, OwnedGenerators, Seeds, Task, errors
 from loaderpool._native.flow import END, Stepper
 from loaderpool._native.handlers import note_handlers
 from loaderpool._native.keys import derive
@@ -153,7 +153,7 @@ class Iterator(Stepper):
 
     def _start_pool(self, pipeline: Pipeline) -> None:
         pool, source, self._owned = pipeline.pool, self._plan.source, None
-        if pool.prefetches and source.role is not Role.STREAM:
+        if pool.prefetches and source.any_worker:
             owned = OwnedGenerators(self._plan.specs[0].roots)
             self._owned = owned if owned.by_place or pool.forks(source.options) else None  # unpickling may make one
         persists = source.options.persistent_workers and pool.prefetches
