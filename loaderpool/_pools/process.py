@@ -58,13 +58,20 @@ class WorkerProcess:
         self._heir = Heir()
         self._other_threads: OtherThreads | None = None
         self._stack_start = board.SIZE
-        ours, self._their_socket = descriptor.socket_pair()
+        opened: list[descriptor.Descriptor] = []
+        try:
+            opened += descriptor.socket_pair()
+            opened += descriptor.pipe_pair()
+            opened.append(descriptor.memory_file(b"loaderpool-board"))
+            ours, self._their_socket, self._their_lifeline, self._lifeline, self._report = opened
+            os.ftruncate(self._report.fd, board.SIZE)
+            self.board = board.Board(Mapping(self._report))
+        except OSError:
+            for file in opened:  # or the traceback would keep them open
+                file.close()
+            raise
         self.channel = Channel(ours, blocking=False)
         self.link = Link(worker, self.channel)
-        self._their_lifeline, self._lifeline = descriptor.pipe_pair()
-        self._report = descriptor.memory_file(b"loaderpool-board")
-        os.ftruncate(self._report.fd, board.SIZE)
-        self.board = board.Board(Mapping(self._report))
 
     def start(
         self,

@@ -367,6 +367,7 @@ def test_few_descriptors_suffice_for_many_kept_batches(run):
 def test_running_out_of_descriptors_names_the_limit(who, run):
     run(
         program(f"""
+        import gc
         hoard = []
         def exhaust(spare=0):
             resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300))
@@ -381,6 +382,10 @@ def test_running_out_of_descriptors_names_the_limit(who, run):
             iterator = iter(Loader(Made(9, image), num_workers=2, worker_init_fn=init))
             "{who}" == "trainer later" and exhaust()
             list(iterator)
+        def sockets():  # and not pipes, of which multiprocessing loses some when it can't fork
+            return {{each for each in descriptors() if "socket:" in str(each)}}
+        gc.disable()  # or it would hide what a failed start leaves open
+        before = sockets()
         for spare in range(16 if "{who}" == "trainer at start" else 1):
             with pytest.raises(OSError) as caught:
                 attempt(spare)
@@ -388,7 +393,7 @@ def test_running_out_of_descriptors_names_the_limit(who, run):
             del caught
             while hoard:
                 os.close(hoard.pop())
-            assert eventually(lambda: not descendants(), 5)
+            assert eventually(lambda: not descendants() and sockets() == before, 5), spare
         assert len(list(Loader(Made(9, image), num_workers=2))) == 9
         """)
     )
