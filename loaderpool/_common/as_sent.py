@@ -4,16 +4,16 @@ Each later look is native, and Python compares only what that finds.
 """
 
 import array
-import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from loaderpool._native.descriptor import page_map
 from loaderpool._native.watches import Memory, Watch, differing
 
 from .errors import ignoring
@@ -52,10 +52,11 @@ _forked: WeakBag["AsSent"] = WeakBag()
 
 @contextmanager
 def _pagemap() -> Iterator[int]:
+    """-1 where there is none."""
     with ExitStack() as stack:
         fd = -1
         with ignoring(OSError):
-            stack.callback(os.close, fd := os.open("/proc/self/pagemap", os.O_RDONLY))
+            fd = stack.enter_context(closing(page_map())).fd
         yield fd
 
 
@@ -161,8 +162,8 @@ class AsSent:
 
     def changes(self) -> list[Change]:
         """Whatever was rewritten with the same values is remembered anew."""
-        with _pagemap() if self._large and self._forks else ExitStack() as pagemap:
-            suspects = differing(self._watches, pagemap if type(pagemap) is int else -1)
+        with _pagemap() if self._large and self._forks else nullcontext(-1) as pagemap:
+            suspects = differing(self._watches, pagemap)
         found, self._changed = [], list[Watched]()
         for watched in (self._watched[number] for number in suspects + self._always):
             if changes := list(islice(watched.changes(), _MOST_CHANGES + 1)):

@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import gc
 import io
+import itertools
 import linecache
 import logging
 import signal
+import sys
 
 import numpy as np
 import pytest
-from support import At, Made, flat
+from support import At, Made, descriptors, flat
 from tracing import acting_at, moments_of
 
 from loaderpool import Feed, Loader
+from loaderpool._common import as_sent
 
 
 class Preempted(TimeoutError, RuntimeError, TypeError, ValueError, LookupError):
@@ -235,3 +239,27 @@ def test_a_handler_at_any_line_is_heard_and_its_state_is_exact(kind, raises, sam
                 resumed.load_state_dict(state)
                 rest = [batch.tolist() for batch in resumed]
                 assert rest and rest == whole[count : count + len(rest)], moment
+
+
+@pytest.mark.fork
+def test_an_interrupt_while_the_dataset_is_watched_loses_no_descriptor():
+    """A signal may come as a call returns, before its result has a name. No sweep over lines gets there."""
+
+    def interrupt(frame, event, _):
+        if event == "c_return" and frame.f_code.co_filename == as_sent.__file__ and next(calls) == moment:
+            raise KeyboardInterrupt
+
+    for moment in itertools.count():
+        calls = itertools.count()
+        with Loader(np.ones((4, 10_000)), num_workers=1, persistent_workers=True) as loader:
+            sys.setprofile(interrupt)
+            try:
+                list(loader), list(loader)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+        gc.collect()
+        assert not [path for _, path in descriptors() if path.endswith("pagemap")], moment
+    assert moment

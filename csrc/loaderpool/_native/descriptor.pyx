@@ -5,6 +5,7 @@ Each is opened and registered without releasing the GIL, so no other thread can 
 
 from libc.errno cimport errno
 from libc.stdint cimport int64_t, uintptr_t
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open as open_path
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close as close_fd, dup, ftruncate, pipe
 
@@ -108,6 +109,10 @@ def event_counter():
 
 def memory_file(bytes name, bint inherit=False):
     return opened("memfd_create", lp_memfd(name), inherit)
+
+
+def page_map():
+    return opened("open", open_path(b"/proc/self/pagemap", O_RDONLY | O_CLOEXEC))
 
 
 def process_handle(int pid):
