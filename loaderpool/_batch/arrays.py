@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import framework
+from loaderpool._common import framework, package_of
 
 
 class Arrays:
@@ -55,4 +55,4 @@ def is_table_of_columns(dataset: Any) -> bool:
     """Whether indexing it gives a column, where a loader wants a row."""
     if isinstance(dataset, Mapping):
         return isinstance(next(iter(dataset), None), str)
-    return type(dataset).__module__.partition(".")[0] in ("pandas", "polars", "pyarrow") and hasattr(dataset, "columns")
+    return package_of(type(dataset).__module__) in ("pandas", "polars", "pyarrow") and hasattr(dataset, "columns")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import ignoring
+from loaderpool._common import ignoring, package_of
 
 _MOST_BYTES = 1 << 20
 _MODULES = frozenset({"argparse", "builtins", "collections", "copyreg", "numpy", "pathlib", "types"})
@@ -24,7 +24,7 @@ class _Pickler(pickle.Pickler):
         """Is asked about all but the built-in containers, numbers and text."""
         module = getattr(value, "__module__", None) if callable(value) else type(value).__module__
         is_copied = not isinstance(value, np.ndarray) or (value.flags.owndata and value.nbytes <= _MOST_BYTES)
-        if str(module).partition(".")[0] in _MODULES and is_copied and not (type(value) is object or _moves(value)):
+        if package_of(module) in _MODULES and is_copied and not (type(value) is object or _moves(value)):
             return NotImplemented
         raise pickle.PicklingError("it isn't plain")
 

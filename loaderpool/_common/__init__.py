@@ -17,7 +17,7 @@ from .errors import (
     raise_if_from_handler,
     warn,
 )
-from .explorer import Explorer, Kind, Place, entries, find, is_special
+from .explorer import Explorer, Kind, Place, entries, find, is_special, package_of
 from .fingerprint import fingerprint, is_plain
 from .frameworks import (
     Access,

@@ -78,14 +78,15 @@ def is_scalar(value: Any) -> bool:
     return id(type(value)) in _SCALAR_IDS
 
 
-def _top(module: object) -> str:
+def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
 def is_programs(module: object) -> bool:
     """Whether it is the program's own code, and no library's."""
     path = str(vars(sys.modules.get(str(module), sys)).get("__file__"))
-    return _top(module) not in sys.stdlib_module_names and _top(module) != "loaderpool" and "-packages/" not in path
+    package = package_of(module)
+    return package not in sys.stdlib_module_names and package != "loaderpool" and "-packages/" not in path
 
 
 @functools.lru_cache(4096)
@@ -120,7 +121,7 @@ class _Layout(NamedTuple):
 
 
 def _layout_of(kind: type, everywhere: bool) -> _Layout:
-    bases, module = kind.__mro__, _top(kind.__module__)
+    bases, module = kind.__mro__, package_of(kind.__module__)
     has_items = issubclass(kind, dict | list | tuple | set | frozenset | deque)
     is_closed = not everywhere and module in sys.stdlib_module_names and module not in _PLAIN_MODULES
     if is_closed or issubclass(kind, ModuleType) or any(str(base.__module__) in _NEVER_ENTERED for base in bases):
@@ -139,7 +140,7 @@ def _layout_of(kind: type, everywhere: bool) -> _Layout:
 
 
 def _open_classes(bases: Iterable[type]) -> list[type]:
-    tops = ((base, _top(base.__module__)) for base in bases)
+    tops = ((base, package_of(base.__module__)) for base in bases)
     return [base for base, top in tops if top not in sys.stdlib_module_names and top not in ("torch", "numpy")]
 
 

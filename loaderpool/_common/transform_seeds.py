@@ -15,6 +15,7 @@ from loaderpool._native.keys import derive
 
 from . import generators
 from .errors import ignoring
+from .explorer import package_of
 from .walk import attributes, walk
 
 _MOST_VISITED = 3000
@@ -38,7 +39,7 @@ _known: dict[int, "_Transform"] = {}  # by id, for as long as the transform live
 
 def library_of(value: Any) -> str | None:
     for base in type(value).__mro__:
-        if "set_random_state" in vars(base) and (library := str(base.__module__).partition(".")[0]) in _LIBRARIES:
+        if "set_random_state" in vars(base) and (library := package_of(base.__module__)) in _LIBRARIES:
             return library
     return None
 

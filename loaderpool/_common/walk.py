@@ -11,6 +11,7 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Meth
 from typing import Any
 
 from .errors import ignoring
+from .explorer import package_of
 from .tree import SCALARS
 from .wording import show
 
@@ -51,7 +52,7 @@ def _named_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif kind.__module__ != "builtins":
         yield from ((f"{path}.{name}", part) for name, part in attributes(value).items())
         for base in kind.__mro__[:-1]:
-            if str(base.__module__).partition(".")[0] not in ("torch", "typing", "collections", "abc"):
+            if package_of(base.__module__) not in ("torch", "typing", "collections", "abc"):
                 for name, part in list(islice(vars(base).items(), _ATTRIBUTES)):
                     if name in ENTRY_POINTS or not (type(part) is FunctionType or name.startswith("_")):
                         yield f"{path}.{name}", part

@@ -34,6 +34,7 @@ from loaderpool._common import (
     fingerprint,
     ignoring,
     is_plain,
+    package_of,
 )
 from loaderpool._order import Source
 from loaderpool._pools import Pool
@@ -110,7 +111,7 @@ class Copies:
 
 
 def _may_be_scratch(change: Change) -> bool:
-    return change.owner is not None and change.owner.__module__.partition(".")[0] in KEEP_DRAWS
+    return change.owner is not None and package_of(change.owner.__module__) in KEEP_DRAWS
 
 
 def _was_empty(change: Change) -> bool:

@@ -11,7 +11,7 @@ import stat
 import sys
 from typing import Any
 
-from loaderpool._common import add_note, find, ignoring
+from loaderpool._common import add_note, find, ignoring, package_of
 from loaderpool._native.descriptor import family_of_connection
 
 _CLOSED = (
@@ -39,7 +39,7 @@ def seen_in(roots: dict[str, Any], among: dict[int, int]) -> set[int]:
 
 def _may_be_connection(value: Any) -> bool:
     """A spooled file's `fileno` would move it to the disk."""
-    is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
+    is_standard = package_of(type(value).__module__) in sys.stdlib_module_names
     return issubclass(type(value), socket.socket) if is_standard else hasattr(type(value), "fileno")
 
 
