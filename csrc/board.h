@@ -7,7 +7,7 @@
 
 #define LP_MAX_THREADS 256
 
-/* The same numbers as Phase in loaderpool/_common/phases.py. */
+/* The same numbers as Phase in loaderpool/_protocol/phases.py. */
 enum { LP_STARTING, LP_INIT, LP_IDLE, LP_FETCH, LP_COLLATE, LP_PICKLE, LP_LEAVING };
 
 typedef struct {

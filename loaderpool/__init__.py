@@ -18,10 +18,12 @@ __all__ = [
 
 if sys.platform == "linux":
     from loaderpool._batch import Arrays, SharedList, default_collate
-    from loaderpool._common import WorkerDiedError, WorkerTimeoutError, get_worker_info, rng
+    from loaderpool._errors import WorkerDiedError, WorkerTimeoutError
     from loaderpool._loader import Loader
     from loaderpool._order import Feed
     from loaderpool._pipeline import Stats
+    from loaderpool._protocol import get_worker_info
+    from loaderpool._random import rng
 else:
     from loaderpool import _fallback
 

@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from loaderpool._common import Framework, Options, frameworks, show, whole_number
+from loaderpool._compat import Framework, frameworks
+from loaderpool._errors import show
+from loaderpool._options import Options, whole_number
 from loaderpool._order import (
     Checkpoint,
     Inputs,

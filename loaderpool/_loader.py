@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from loaderpool._base import LoaderBase
 from loaderpool._batch import default_collate, unchanged
-from loaderpool._common import Options, flag, framework, show
+from loaderpool._compat import framework
+from loaderpool._errors import show
+from loaderpool._options import Options, flag
 from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
 from loaderpool._pipeline import BetweenIterators, Iterator, LockStage, Plan
 from loaderpool._pools import Cluster, check_cluster, check_context

@@ -6,19 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from loaderpool._batch import encode
-from loaderpool._common import (
-    EpochStart,
-    Mark,
-    Outcome,
-    OwnedGenerators,
-    Reply,
-    Task,
-    WorkerSpec,
-    ignoring,
-    worker_info,
-)
+from loaderpool._errors import ignoring
+from loaderpool._marks import Mark
 from loaderpool._pipeline import EpochRecord, History, Plan, settings_of, shown_epoch, wait_for_replies
 from loaderpool._pools import InlinePool
+from loaderpool._protocol import EpochStart, Outcome, Reply, Task, WorkerSpec, worker_info
+from loaderpool._random import OwnedGenerators
 
 _INEXACT = "The batch can't be made exactly, since it {}."
 _OWN_GENERATOR = "draws from {}. Draw from loaderpool.rng()"

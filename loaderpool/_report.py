@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from loaderpool._common import ignoring
+from loaderpool._errors import ignoring
 from loaderpool._pipeline import BetweenIterators
 from loaderpool._pools import before_exit
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import framework, package_of
+from loaderpool._compat import framework, package_of
 
 
 class Arrays:

@@ -7,7 +7,8 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from loaderpool._common import ignoring, show, tree, variables_of
+from loaderpool._errors import ignoring, show
+from loaderpool._objects import tree, variables_of
 
 _MOST_VISITED = 1_000_000
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import IO, Any
 
-from loaderpool._common import cpython
+from loaderpool._compat import cpython
 
 _Token = tuple[int, int]
 _by_token: "weakref.WeakValueDictionary[_Token, Any]" = weakref.WeakValueDictionary()

@@ -6,7 +6,8 @@ import pickle
 from collections import ChainMap
 from typing import Any
 
-from loaderpool._common import cpython, errors, framework, load_framework
+from loaderpool._compat import cpython, framework, load_framework
+from loaderpool._errors import from_signal_handler
 from loaderpool._native.memory import Region
 from loaderpool._native.outline import fill_in, is_outline, outline
 from loaderpool._native.spans import Reader, Writer
@@ -45,7 +46,7 @@ def encode(value: Any, name: str = "batch") -> Writer:
     except RecursionError:
         raise RecursionError(f"The {name} is nested too deeply for pickle. Flatten it.") from None
     except Exception as error:
-        if isinstance(error, MemoryError | OSError) or errors.from_signal_handler(error):
+        if isinstance(error, MemoryError | OSError) or from_signal_handler(error):
             raise
         where, culprit = blame({name: value}, value, _Pickler)
         raise pickle.PicklingError(

@@ -5,8 +5,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from loaderpool._common import Stacking, errors, framework, ignoring, show, tree, wording
+from loaderpool._compat import Stacking, framework
+from loaderpool._errors import clean_index, field_name, from_signal_handler, ignoring, show
 from loaderpool._native.stack import MAX_DEPTH, Stacker
+from loaderpool._objects import tree
 
 from . import losses
 
@@ -106,26 +108,24 @@ class Rules:
     def too_deep(self, path: Path) -> NoReturn:
         raise RecursionError(
             f"{self._name(0).capitalize()} contains itself, or is nested more than {MAX_DEPTH} deep, at "
-            f"{wording.field_name(path)}"
+            f"{field_name(path)}"
         )
 
     def general(self, values: Sequence[Any], path: Path) -> Any:
         try:
             return losses.widened(values, self._collate(values), self.customised)
         except (RuntimeError, ValueError, TypeError, KeyError, OverflowError) as error:
-            if type(error).__module__ != "builtins" or len(error.args) != 1 or errors.from_signal_handler(error):
+            if type(error).__module__ != "builtins" or len(error.args) != 1 or from_signal_handler(error):
                 raise
             detail = ""
             with ignoring(Exception):  # even asking for a shape can raise
                 if not isinstance(error, RecursionError) and (difference := _first_difference(values, path)):
                     path, expected, row, found = difference
                     detail = f" It has {expected} in {self._name(0)}, but {found} in {self._name(row)}."
-            error.args = (
-                f"Can't collate {wording.field_name(path)}.{detail} ({error}) Fix the samples, or set collate_fn.",
-            )
+            error.args = (f"Can't collate {field_name(path)}.{detail} ({error}) Fix the samples, or set collate_fn.",)
             raise
 
     def _name(self, row: int) -> str:
         if self.indices is None:
             return f"sample {row} of the batch"
-        return f"sample {show(wording.clean_index(self.indices[row]))}"
+        return f"sample {show(clean_index(self.indices[row]))}"

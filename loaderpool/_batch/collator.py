@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from loaderpool._common import framework, tree
+from loaderpool._compat import framework
 from loaderpool._native.memory import Region
 from loaderpool._native.stack import Stacker
+from loaderpool._objects import tree
 
 from .collate import NUMPY, Rules, default_collate
 from .reuse import CarefulGatherer, Finish, Reuse, Unsharer

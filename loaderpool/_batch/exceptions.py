@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import MemberDescriptorType
 from typing import Any
 
-from loaderpool._common import add_note, ignoring, show
+from loaderpool._errors import add_note, ignoring, show
 
 from . import by_value
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import framework, ignoring, show, tree
+from loaderpool._compat import framework
+from loaderpool._errors import ignoring, show
+from loaderpool._objects import tree
 
 
 def widened(values: Sequence[Any], result: Any, stays: tuple[Any, ...]) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import ignoring, package_of
+from loaderpool._compat import package_of
+from loaderpool._errors import ignoring
 
 _MOST_BYTES = 1 << 20
 _MODULES = frozenset({"argparse", "builtins", "collections", "copyreg", "numpy", "pathlib", "types"})

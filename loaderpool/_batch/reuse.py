@@ -6,9 +6,10 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from loaderpool._common import framework, tree
+from loaderpool._compat import framework
 from loaderpool._native.leaves import leaf_bytes
 from loaderpool._native.unshare import unshare
+from loaderpool._objects import tree
 
 Finish = Callable[[list[Any], bool], Any]  # given the samples, and whether they are more than a single one
 

@@ -11,7 +11,7 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar, overload
 
-from loaderpool._common import errors
+from loaderpool._errors import explain_limit
 from loaderpool._native.descriptor import Descriptor, memory_file
 from loaderpool._native.memory import Mapping
 
@@ -49,7 +49,7 @@ class SharedList(Sequence[T_co]):
             # Pages that only one worker has mapped would show as that worker's private memory.
             self._open(file).prefault()
         except OSError as error:
-            errors.explain_limit(error)
+            explain_limit(error)
             raise
 
     def _open(self, file: Descriptor) -> Mapping:

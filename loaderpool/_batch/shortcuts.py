@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import Shortcut, Stacking, TableOf, framework
+from loaderpool._compat import Shortcut, Stacking, TableOf, framework
 from loaderpool._native.tables import Columns, gather
 
 from .arrays import Arrays

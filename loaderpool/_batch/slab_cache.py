@@ -4,7 +4,7 @@ import resource
 import threading
 import weakref
 
-from loaderpool._common import WeakBag, cpython
+from loaderpool._compat import WeakBag, cpython
 from loaderpool._native.descriptor import Descriptor
 from loaderpool._native.memory import GONE, Lease, Slab, Tally
 

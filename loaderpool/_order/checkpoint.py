@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from loaderpool._common import Draws, Mark
+from loaderpool._marks import Draws, Mark
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from loaderpool._common import stateful
+from loaderpool._marks import stateful
 
 from .checkpoint import Checkpoint
 from .sampler_chain import SamplerChain, SamplerEpoch, tell_epoch

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from loaderpool._common import Anchor, Cursor, Mark, Outcome, Reply, Role, Task, worker_info
+from loaderpool._marks import Anchor, Cursor, Mark
+from loaderpool._protocol import Outcome, Reply, Role, Task, worker_info
 
 from .checkpoint import Checkpoint, Position
 from .numbered import Drawn, NumberedOrder

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from loaderpool._common import Anchor, Mark, warn
+from loaderpool._errors import warn
+from loaderpool._marks import Anchor, Mark
 
 from .checkpoint import Checkpoint, Identity, Position
 from .randomness import Randomness

@@ -11,7 +11,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from loaderpool._common import Anchor, Check, Draws, Mark, Snapshot, Start, framework, show
+from loaderpool._compat import framework
+from loaderpool._errors import show
+from loaderpool._marks import Anchor, Check, Draws, Mark, Snapshot, Start
 
 from . import old_formats
 from .checkpoint import Checkpoint, Identity, Position

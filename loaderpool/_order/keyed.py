@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from loaderpool._common import KeyedSeeds, Mark, Role, Task
+from loaderpool._marks import Mark
 from loaderpool._native.indices import IndexReader, Indices
+from loaderpool._protocol import Role, Task
+from loaderpool._random import KeyedSeeds
 
 from .checkpoint import Checkpoint
 from .numbered import Drawn, FinishedOrder, NumberedOrder

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from loaderpool._common import Mark, Notes, Task, raise_if_from_handler
+from loaderpool._errors import raise_if_from_handler
+from loaderpool._marks import Mark
 from loaderpool._native.ledger import Ledger
+from loaderpool._protocol import Notes, Task
 
 from .checkpoint import Position
 from .source import EpochOrder

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import Anchor, Mark, Snapshot, Start, plain, show
+from loaderpool._errors import show
+from loaderpool._marks import Anchor, Mark, Snapshot, Start, plain
 
 from .checkpoint import Checkpoint, Identity, Position
 

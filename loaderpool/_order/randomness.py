@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, TypeVar
 
-from loaderpool._common import Draws, Seeds, Start, generators
+from loaderpool._marks import Draws, Start
+from loaderpool._random import Seeds, generators
 
 from .checkpoint import Checkpoint, Position
 from .epochs import Upcoming

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
-from loaderpool._common import Access, Draws, Snapshot, Start
+from loaderpool._compat import Access
+from loaderpool._marks import Draws, Snapshot, Start
 
 from .sampler_chain import SamplerChain
 

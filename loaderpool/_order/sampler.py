@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
-from loaderpool._common import Anchor, KeyedSeeds, Mark, Role, Start, warn
+from loaderpool._errors import warn
+from loaderpool._marks import Anchor, Mark, Start
+from loaderpool._protocol import Role
+from loaderpool._random import KeyedSeeds
 
 from .checkpoint import Checkpoint, Position
 from .numbered import FinishedOrder

@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from loaderpool._common import Access, framework, generators, ignoring, stateful
+from loaderpool._compat import Access, framework
+from loaderpool._errors import ignoring
+from loaderpool._marks import stateful
+from loaderpool._random import generators
 
 from .shuffle import Batches, KeyedSampler
 

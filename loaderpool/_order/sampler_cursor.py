@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import Anchor, Cursor, Mark, Start, digest, framework, generators, tree
+from loaderpool._compat import framework
+from loaderpool._marks import Anchor, Cursor, Mark, Start, digest
 from loaderpool._native.indices import IndexReader, Indices, as_indices
+from loaderpool._objects import tree
+from loaderpool._random import generators
 
 from .numbered import Drawn
 from .source import LogMaker, Source

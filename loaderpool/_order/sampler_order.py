@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from loaderpool._common import Anchor, Mark, Snapshot, errors
+from loaderpool._errors import from_signal_handler
+from loaderpool._marks import Anchor, Mark, Snapshot
 
 from .checkpoint import Position
 from .numbered import Drawn, NumberedOrder
@@ -109,7 +110,7 @@ class UndoingOrder(SamplerOrder):
         try:
             drawn = super()._read(head)
         except BaseException as error:
-            if errors.from_signal_handler(error):  # an error of the sampler's own would come again if it were put back
+            if from_signal_handler(error):  # an error of the sampler's own would come again if it were put back
                 self._own_now, self._interrupted = self._own_states(), True
                 self._interrupted_at = self._cursor.between_passes()
             raise

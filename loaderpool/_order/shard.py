@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
-from loaderpool._common import LAUNCHERS, SRUN, show, whole_number
+from loaderpool._compat import LAUNCHERS, SRUN
+from loaderpool._errors import show
+from loaderpool._options import whole_number
 
 _SPECIAL_SLURM_STEPS = 0xFFFFFFF0  # ids from here on are the batch, extern and interactive steps
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import SHUFFLE, whole_number
 from loaderpool._native.indices import Indices
 from loaderpool._native.keys import Permutation, derive
+from loaderpool._options import whole_number
+from loaderpool._random import SHUFFLE
 
 
 class _Identity:

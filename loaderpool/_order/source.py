@@ -5,18 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from loaderpool._common import (
-    KeyedSeeds,
-    Mark,
-    Notes,
-    Options,
-    Reply,
-    Role,
-    Start,
-    Task,
-    framework,
-    raise_if_from_handler,
-)
+from loaderpool._compat import framework
+from loaderpool._errors import raise_if_from_handler
+from loaderpool._marks import Mark, Start
+from loaderpool._options import Options
+from loaderpool._protocol import Notes, Reply, Role, Task
+from loaderpool._random import KeyedSeeds
 
 from .checkpoint import Checkpoint, Position
 from .rng_log import RngLog

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loaderpool._common import Options
+from loaderpool._options import Options
 
 from .feed import Feed, FeedSource
 from .keyed import KeyedSource

@@ -3,21 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from loaderpool._common import (
-    Anchor,
-    Anew,
-    Cursor,
-    Known,
-    Mark,
-    Notes,
-    Outcome,
-    Role,
-    Task,
-    Unasked,
-    discard,
-    stateful,
-    warn,
-)
+from loaderpool._compat import Known
+from loaderpool._errors import warn
+from loaderpool._marks import Anchor, Cursor, Mark, stateful
+from loaderpool._protocol import Anew, Notes, Outcome, Role, Task, Unasked, discard
 
 from .checkpoint import Checkpoint, Position
 from .source import EpochOrder, Inputs, LogMaker, Opening, Preview, Source

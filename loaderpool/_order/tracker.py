@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from loaderpool._common import Anchor, EpochStart, Known, Mark, Seeds, WarnOnce, stateful, warn
+from loaderpool._compat import Known
+from loaderpool._errors import WarnOnce, warn
+from loaderpool._marks import Anchor, Mark, stateful
+from loaderpool._protocol import EpochStart
+from loaderpool._random import Seeds
 
 from . import formats
 from .checkpoint import Checkpoint, Identity, Position

@@ -1,6 +1,6 @@
 """A stream that never asks which worker it is in comes whole from each. Where that can be seen, only one goes on."""
 
-from loaderpool._common import Task, Unasked
+from loaderpool._protocol import Task, Unasked
 
 ONE_READS = (
     "only one worker reads it, since it never asks which worker it is in and all gave the same items. For the others "

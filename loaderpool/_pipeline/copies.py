@@ -16,28 +16,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from loaderpool._batch import dump_plain
-from loaderpool._common import (
-    ABSENT,
-    KEEP_DRAWS,
-    UNKNOWN,
-    AsSent,
-    Change,
-    Difference,
-    EpochStart,
-    Legacy,
-    Outcome,
-    Seeds,
-    Task,
-    Verdict,
-    WorkerDiedError,
-    WorkerTimeoutError,
-    fingerprint,
-    ignoring,
-    is_plain,
-    package_of,
-)
+from loaderpool._changes import ABSENT, UNKNOWN, AsSent, Change, fingerprint, is_plain
+from loaderpool._compat import KEEP_DRAWS, package_of
+from loaderpool._errors import WorkerDiedError, WorkerTimeoutError, ignoring
 from loaderpool._order import Source
 from loaderpool._pools import Pool
+from loaderpool._protocol import Difference, EpochStart, Legacy, Outcome, Task, Verdict
+from loaderpool._random import Seeds
 
 from .supervisor import wait_for_replies
 

@@ -2,8 +2,9 @@
 
 import signal
 
-from loaderpool._common import Phase, WorkerDiedError, WorkerTimeoutError
+from loaderpool._errors import WorkerDiedError, WorkerTimeoutError
 from loaderpool._pools import Exit, WorkerStatus
+from loaderpool._protocol import Phase
 
 _SKIP = "max_restarts with max_skips leaves out a sample that crashes."
 _ADVICE: dict[int, str] = {

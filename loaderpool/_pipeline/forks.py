@@ -3,7 +3,7 @@
 import os
 
 from loaderpool._batch import forget_slabs
-from loaderpool._common import forget_what_was_sent, note_writes
+from loaderpool._changes import forget_what_was_sent, note_writes
 from loaderpool._native.process import hold_interrupt, release_interrupt
 from loaderpool._pools import forget_pools
 from loaderpool._worker import after_fork

@@ -4,8 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from loaderpool._common import Mark, Task, WorkerDiedError, add_note, stateful, wording
+from loaderpool._errors import WorkerDiedError, add_note, clean_index
+from loaderpool._marks import Mark, stateful
 from loaderpool._order import OpenEpoch, Source
+from loaderpool._protocol import Task
 
 _MOST_RUNS = 1000
 _OWN = -1
@@ -132,4 +134,4 @@ class History:
 
 
 def _clean(names: Sequence[Any], left_out: Collection[int]) -> tuple[Any, ...]:
-    return tuple(wording.clean_index(name) for offset, name in enumerate(names) if offset not in left_out)
+    return tuple(clean_index(name) for offset, name in enumerate(names) if offset not in left_out)

@@ -10,12 +10,14 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
-from loaderpool._common import Legacy, OwnedGenerators, Seeds, Task, errors
+from loaderpool._errors import add_note, explain_limit
 from loaderpool._native.flow import END, Stepper
 from loaderpool._native.handlers import note_handlers
 from loaderpool._native.keys import derive
 from loaderpool._native.process import Finalizer
 from loaderpool._order import OpenEpoch
+from loaderpool._protocol import Legacy, Task
+from loaderpool._random import OwnedGenerators, Seeds
 
 from .copies import Copies
 from .pipeline import Pipeline
@@ -145,7 +147,7 @@ class Iterator(Stepper):
                 self._counters.transfer = self._plan.make_transfer()
                 self._stages = self._plan.make_stages()
         except BaseException as error:
-            errors.explain_limit(error)
+            explain_limit(error)
             if self._pipeline is not None:
                 self._pipeline.abort(error)
             raise
@@ -211,7 +213,7 @@ class Iterator(Stepper):
         """Out of the user's code, it would pass for the end of the epoch."""
         error = RuntimeError("StopIteration was raised, which would have ended the epoch silently.")
         for note in getattr(stop, "__notes__", ()):
-            errors.add_note(error, note)
+            add_note(error, note)
         return error
 
     def _on_end(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import warn
+from loaderpool._errors import warn
 from loaderpool._native.leaves import copy_to_region, is_leaf, overlaps
 from loaderpool._native.locked import LockedPool
 

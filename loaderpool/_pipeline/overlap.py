@@ -3,10 +3,10 @@
 from itertools import islice
 from typing import Any
 
-from loaderpool._common import EpochStart, Task, WorkerSpec
 from loaderpool._native.scheduler import Scheduler
 from loaderpool._order import OpenEpoch
 from loaderpool._pools import Pool
+from loaderpool._protocol import EpochStart, Task, WorkerSpec
 
 
 def _first_tasks(epoch: OpenEpoch) -> list[Task]:

@@ -4,13 +4,21 @@ import threading
 from functools import partial
 from typing import Any
 
-from loaderpool._common import Outcome, Reply, Task, WarnOnce, WorkerSpec, discard, errors
+from loaderpool._errors import (
+    WarnOnce,
+    add_note,
+    explain_limit,
+    from_signal_handler,
+    is_closed_descriptor,
+    raise_if_from_handler,
+)
 from loaderpool._native.flow import END, Flow
 from loaderpool._native.memory import pid
 from loaderpool._native.process import with_signals_held
 from loaderpool._native.scheduler import Scheduler
 from loaderpool._order import EpochOrder, OpenEpoch
 from loaderpool._pools import Pool, is_exiting
+from loaderpool._protocol import Outcome, Reply, Task, WorkerSpec, discard
 
 from .copies import Copies
 from .history import History
@@ -25,7 +33,7 @@ _SLICE = 0.1
 
 
 def _is_interruption(error: BaseException) -> bool:
-    return not isinstance(error, Exception) or errors.from_signal_handler(error)
+    return not isinstance(error, Exception) or from_signal_handler(error)
 
 
 class Pipeline(Flow):
@@ -148,7 +156,7 @@ class Pipeline(Flow):
             self._history.note_failure(self._epoch, task, error)
 
     def _on_unreadable(self, reply: Reply, error: Exception) -> Any:
-        errors.raise_if_from_handler(error)
+        raise_if_from_handler(error)
         reply.fail(error)
         return error
 
@@ -231,9 +239,9 @@ class Pipeline(Flow):
             self.close(wait=False)
             raise self.refusal() from None
         if not isinstance(self._ended_by, BaseException):
-            errors.explain_limit(error)
-            if errors.is_closed_descriptor(error):
-                errors.add_note(error, "A descriptor was closed by code in this process that doesn't own it.")
+            explain_limit(error)
+            if is_closed_descriptor(error):
+                add_note(error, "A descriptor was closed by code in this process that doesn't own it.")
             interrupted = RuntimeError(f"This iterator was interrupted in the middle of a step. {_AGAIN}")
             self._ended_by = interrupted if _is_interruption(error) else error
         self.close(wait=False)
@@ -241,7 +249,7 @@ class Pipeline(Flow):
     def refusal(self) -> BaseException:
         if isinstance(self._ended_by, BaseException):
             if _AGAIN not in str(self._ended_by):
-                errors.add_note(self._ended_by, f"This ended the iterator. {_AGAIN}")
+                add_note(self._ended_by, f"This ended the iterator. {_AGAIN}")
             return self._ended_by.with_traceback(None)
         if is_exiting() and threading.current_thread().daemon:
             return SystemExit()  # ends a daemon thread quietly

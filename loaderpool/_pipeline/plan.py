@@ -8,9 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from loaderpool._batch import SlabCache
-from loaderpool._common import Options, WarnOnce, WeakBag, WorkerSpec
+from loaderpool._compat import WeakBag
+from loaderpool._errors import WarnOnce
+from loaderpool._options import Options
 from loaderpool._order import Randomness, Source, Tracker
 from loaderpool._pools import Pool, wait_until_collected
+from loaderpool._protocol import WorkerSpec
 
 from .history import History
 from .pipeline import Pipeline

@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loaderpool._common import Outcome, Reply, discard, errors, tree
+from loaderpool._errors import add_note, explain_limit
 from loaderpool._native.mailbox import Mailbox
 from loaderpool._native.process import with_signals_held
+from loaderpool._objects import tree
 from loaderpool._pools import Inbox, before_exit
+from loaderpool._protocol import Outcome, Reply, discard
 
 from .transfer import Transfer
 
@@ -49,7 +51,7 @@ class StagesInNext:
             for stage in self._stages:
                 due.value = stage.process(due.open())
         except Exception as error:
-            errors.explain_limit(error)
+            explain_limit(error)
             raise
         return due.value if self._transfer is None else self._transfer.deliver(due, following)
 
@@ -117,8 +119,8 @@ class StageThread(Mailbox):
                 self.busy_with = stage
                 reply.value = stage.process(reply.open())
         except Exception as error:
-            errors.add_note(error, f"Caught {type(error).__name__} in the thread that {stage.work}.")
-            errors.explain_limit(error)
+            add_note(error, f"Caught {type(error).__name__} in the thread that {stage.work}.")
+            explain_limit(error)
             reply.fail(error)
         finally:
             self.busy_with = None

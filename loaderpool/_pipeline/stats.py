@@ -7,9 +7,11 @@ from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
-from loaderpool._common import Notes, cpus, ignoring, show, wording
+from loaderpool._compat import cpus
+from loaderpool._errors import clean_index, ignoring, show
 from loaderpool._native.flow import Totals
 from loaderpool._order import OpenEpoch, Source
+from loaderpool._protocol import Notes
 
 from .transfer import Transfer
 
@@ -173,7 +175,7 @@ class Counters(Totals):
             elapsed_seconds=elapsed,
             wait_seconds=min(max(waited, 0.0), elapsed),
             worker_busy=tuple(min(1.0, ns / 1e9 / elapsed) if ns else 0.0 for ns in self.busy_ns),
-            slowest=tuple((wording.clean_index(key), seconds) for key, seconds in self._slowest),
+            slowest=tuple((clean_index(key), seconds) for key, seconds in self._slowest),
             restarts=self.restarts,
             skipped=tuple(self.skipped),
             shared_bytes=shared_bytes,

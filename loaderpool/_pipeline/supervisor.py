@@ -3,21 +3,10 @@
 import time
 from collections.abc import Callable, Container
 
-from loaderpool._common import (
-    EpochStart,
-    Outcome,
-    Reply,
-    Task,
-    WorkerSpec,
-    add_note,
-    discard,
-    file_noted,
-    log_warning,
-    note_file,
-    show,
-    wording,
-)
+from loaderpool._compat import file_noted, note_file
+from loaderpool._errors import add_note, clean_index, log_warning, show, summary
 from loaderpool._pools import Pool, WorkerStatus
+from loaderpool._protocol import EpochStart, Outcome, Reply, Task, WorkerSpec, discard
 
 from . import diagnosis
 from .stats import Counters
@@ -145,9 +134,9 @@ class Supervisor:
             return reply.fail(skipped[room][1])
         assert task.names is not None
         for offset, error in skipped:
-            self._counters.skipped.append(index := wording.clean_index(task.names[offset]))
+            self._counters.skipped.append(index := clean_index(task.names[offset]))
             file = f" ({path})" if (path := file_noted(error)) else ""
-            log_warning("Skipped sample %s%s: %s", show(index), file, wording.summary(error))
+            log_warning("Skipped sample %s%s: %s", show(index), file, summary(error))
 
 
 def _blame(task: Task, offset: int | None, error: Exception) -> None:

@@ -7,7 +7,8 @@ be used. Starting a copy takes little time, and an error belongs to no other thr
 from abc import ABC, abstractmethod
 from typing import Any
 
-from loaderpool._common import Outcome, Reply, errors, ignoring
+from loaderpool._errors import add_note, ignoring
+from loaderpool._protocol import Outcome, Reply
 
 
 class Sent(ABC):
@@ -32,7 +33,7 @@ class Transfer(ABC):
         try:
             batch = self._start(due).receive()
         except Exception as error:
-            errors.add_note(error, f"Caught {type(error).__name__} while moving the batch to its device.")
+            add_note(error, f"Caught {type(error).__name__} while moving the batch to its device.")
             raise
         if self.sends_ahead and following is not None and following.outcome == Outcome.BATCH:
             with ignoring(Exception):  # it is tried again, and raises, when it is due

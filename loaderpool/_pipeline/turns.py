@@ -7,7 +7,7 @@ won't do for that: two loaders whose generators were seeded alike, as for images
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from loaderpool._common import OwnedGenerators, digest_of_state
+from loaderpool._random import OwnedGenerators, digest_of_state
 
 _MOST_GENERATORS, _MOST_SEEDS = 1024, 16
 

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 
-from loaderpool._common import cpython
+from loaderpool._compat import cpython
 
 _pending: "dict[threading.Lock, int]" = {}  # each is held until a worker is collected by the process that it names
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from loaderpool._common import Role, WeakBag, WorkerSpec
+from loaderpool._compat import WeakBag
+from loaderpool._protocol import Role, WorkerSpec
 from loaderpool._worker import Inherited, connections, descriptors, files_to_read
 
 _SERVERS = {-1: 0}  # stands for whichever connections the fork server has

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from loaderpool._common import EpochStart, Outcome, Reply, WorkerSpec, frameworks, generators, raise_if_from_handler
+from loaderpool._compat import frameworks
+from loaderpool._errors import raise_if_from_handler
 from loaderpool._native.board import Board
 from loaderpool._native.inline import Runner
 from loaderpool._native.mailbox import Mailbox
+from loaderpool._protocol import EpochStart, Outcome, Reply, WorkerSpec
+from loaderpool._random import generators
 from loaderpool._worker import Fetcher, StreamEnded, make_fetcher
 
 from .pool import Pool

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from loaderpool._common import EpochStart, Outcome, Reply, Task, discard
+from loaderpool._protocol import EpochStart, Outcome, Reply, Task, discard
 
 from .pool import Pool
 

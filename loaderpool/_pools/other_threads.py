@@ -4,7 +4,8 @@ import os
 import threading
 from pathlib import Path
 
-from loaderpool._common import cpython, ignoring
+from loaderpool._compat import cpython
+from loaderpool._errors import ignoring
 
 
 class OtherThreads:

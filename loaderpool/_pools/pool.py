@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from loaderpool._common import EpochStart, Options, Reply, Task, WorkerSpec, show
+from loaderpool._errors import show
+from loaderpool._options import Options
+from loaderpool._protocol import EpochStart, Reply, Task, WorkerSpec
 
 from .status import Exit, WorkerStatus
 

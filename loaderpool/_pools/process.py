@@ -13,11 +13,13 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from loaderpool._common import Phase, Role, WorkerDiedError, WorkerSpec, cpython, ignoring
+from loaderpool._compat import cpython
+from loaderpool._errors import WorkerDiedError, ignoring
 from loaderpool._native import board, descriptor, process
 from loaderpool._native.channel import Channel, wait
 from loaderpool._native.links import Link
 from loaderpool._native.memory import Mapping
+from loaderpool._protocol import Phase, Role, WorkerSpec
 from loaderpool._worker import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, TensorCopies, forking, main
 
 from .collecting import collect_later

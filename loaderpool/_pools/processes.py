@@ -11,12 +11,14 @@ from signal import SIGKILL
 from typing import Any
 
 from loaderpool._batch import SlabCache, WorkerSlabs, decode, descriptor_allowance, encode
-from loaderpool._common import EpochStart, Options, Reply, WorkerSpec, framework
+from loaderpool._compat import framework
 from loaderpool._native.descriptor import Descriptor, memory_file
 from loaderpool._native.indices import Indices
 from loaderpool._native.links import LONG_TASK, EncodedReply, Link, Links
 from loaderpool._native.memory import HEADER, Slab
 from loaderpool._native.process import with_signals_held
+from loaderpool._options import Options
+from loaderpool._protocol import EpochStart, Reply, WorkerSpec
 from loaderpool._worker import TensorCopies, frames
 
 from .messages import MessagePool

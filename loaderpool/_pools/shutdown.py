@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable
 from signal import SIGKILL, SIGTERM
 
-from loaderpool._common import Phase, ignoring, log_warning
+from loaderpool._errors import ignoring, log_warning
 from loaderpool._native.memory import pid
 from loaderpool._native.process import interrupt_is_held, uninterrupted, with_signals_held
+from loaderpool._protocol import Phase
 
 from .process import WorkerProcess, wait_for_exit
 from .status import WorkerStatus

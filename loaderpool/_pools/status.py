@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from loaderpool._common import Phase, Role, Task, wording
+from loaderpool._errors import clean_index
+from loaderpool._protocol import Phase, Role, Task, activity
 
 from .other_threads import OtherThreads
 
@@ -35,9 +36,9 @@ class WorkerStatus:
         task = next((task for sent, task in list(unanswered) if busy and (sent, task.number) == current), None)
         names = task.names if task is not None else () if role is Role.INDEXED else None
         offset = suspects[0] if names is not None and len(suspects) == 1 and suspects[0] < len(names) else None
-        index = None if names is None or offset is None else wording.clean_index(names[offset])
-        activity = wording.activity(phase, names, offset) + role.title
-        return cls(worker, pid, phase, activity, steps, task, offset, index, **more)
+        index = None if names is None or offset is None else clean_index(names[offset])
+        doing = activity(phase, names, offset) + role.title
+        return cls(worker, pid, phase, doing, steps, task, offset, index, **more)
 
     @property
     def process(self) -> str:

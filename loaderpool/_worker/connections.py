@@ -11,8 +11,10 @@ import stat
 import sys
 from typing import Any
 
-from loaderpool._common import add_note, find, ignoring, package_of
+from loaderpool._compat import package_of
+from loaderpool._errors import add_note, ignoring
 from loaderpool._native.descriptor import family_of_connection
+from loaderpool._objects import find
 
 _CLOSED = (
     "A TCP connection that was open when the workers started is closed in this one, since processes that share one get "

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from loaderpool._batch import Builder, Gatherer
-from loaderpool._common import EpochStart, tree
+from loaderpool._objects import tree
+from loaderpool._protocol import EpochStart
 
 from .indexed import IndexedFetcher
 from .stream import StreamFetcher

@@ -10,22 +10,12 @@ from typing import Any
 import numpy as np
 
 from loaderpool._batch import Collator, Reserve
-from loaderpool._common import (
-    EpochStart,
-    Known,
-    Legacy,
-    Notes,
-    OwnedGenerators,
-    Phase,
-    Seeder,
-    Task,
-    WorkerSpec,
-    errors,
-    generators,
-    wording,
-)
+from loaderpool._compat import Known
+from loaderpool._errors import add_note, explain_limit
 from loaderpool._native.board import Board, Lane
 from loaderpool._native.keys import derive
+from loaderpool._protocol import EpochStart, Legacy, Notes, Phase, Task, WorkerSpec, activity
+from loaderpool._random import OwnedGenerators, Seeder, generators
 
 from . import connections
 
@@ -124,12 +114,12 @@ class Fetcher(ABC):
         offset = self._lane.offset if self._lane.offset >= 0 else None
         where = "the main process" if self._reserve is None else f"DataLoader worker process {self._spec.id}"
         if not any(str(note).endswith(f" in {where}.") for note in getattr(error, "__notes__", ())):
-            doing = wording.activity(self._board.phase, self._names, offset)
-            errors.add_note(error, f"Caught {type(error).__name__} {doing} in {where}.")
-            errors.explain_limit(error)
+            doing = activity(self._board.phase, self._names, offset)
+            add_note(error, f"Caught {type(error).__name__} {doing} in {where}.")
+            explain_limit(error)
             connections.explain(error)
         if Known.DEBUGGER_QUIT.includes(error) and self._reserve is not None:
-            errors.add_note(error, _NO_DEBUGGER)
+            add_note(error, _NO_DEBUGGER)
         return error
 
     def note(self) -> Notes:

@@ -16,8 +16,9 @@ from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 from loaderpool._batch import blame, by_value
-from loaderpool._common import WorkerSpec, cpython
+from loaderpool._compat import cpython
 from loaderpool._native.descriptor import Descriptor, close_inherited, memory_file
+from loaderpool._protocol import WorkerSpec
 
 from .call import Call
 from .main_module import MainModule

@@ -11,25 +11,15 @@ from typing import Any
 import numpy as np
 
 from loaderpool._batch import CarefulGatherer, Reuse, is_table_of_columns
-from loaderpool._common import (
-    EpochStart,
-    Legacy,
-    OwnedGenerators,
-    Parts,
-    Task,
-    add_note,
-    digest,
-    framework,
-    from_signal_handler,
-    generators,
-    note_file,
-    show,
-    tree,
-    wording,
-)
+from loaderpool._compat import Parts, framework, note_file
+from loaderpool._errors import add_note, clean_index, from_signal_handler, show, summary
+from loaderpool._marks import digest
 from loaderpool._native.board import Lane
 from loaderpool._native.keys import derive
 from loaderpool._native.maker import BatchMaker
+from loaderpool._objects import tree
+from loaderpool._protocol import EpochStart, Legacy, Task
+from loaderpool._random import OwnedGenerators, generators
 
 from .fetcher import COLLATE, FETCH, Fetcher
 from .reseeding import Reseeder
@@ -185,8 +175,8 @@ class IndexedFetcher(BatchMaker, Fetcher):
             add_note(
                 error,
                 f"collate_fn refused a shortened batch, of {size - len(omit)} samples and not {size}. max_skips had "
-                f"left out sample {show(wording.clean_index(self._names[first]))}"
-                f"{f' ({wording.summary(cause)})' if cause else ''}{', among others' * (len(omit) > 1)}. Make "
+                f"left out sample {show(clean_index(self._names[first]))}"
+                f"{f' ({summary(cause)})' if cause else ''}{', among others' * (len(omit) > 1)}. Make "
                 "collate_fn accept fewer samples, or have the dataset give another in place of a bad one.",
             )
 

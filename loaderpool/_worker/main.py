@@ -13,11 +13,14 @@ from functools import partial
 from types import BuiltinFunctionType
 from typing import NoReturn
 
-from loaderpool._common import Phase, cpython, errors, generators
+from loaderpool._compat import cpython
+from loaderpool._errors import explain_limit, is_closed_descriptor
 from loaderpool._native import process
 from loaderpool._native.board import Abandoned, Board
 from loaderpool._native.channel import Channel, wait
 from loaderpool._native.memory import Mapping
+from loaderpool._protocol import Phase
+from loaderpool._random import generators
 
 from . import connections
 from . import handover as _handover
@@ -121,9 +124,9 @@ def _die(error: BaseException, handover: Handover, board: Board, pid: int) -> No
     code = error.code or 0 if isinstance(error, SystemExit) else 1
     try:
         if os.getpid() == pid:  # and not a fork that the dataset made
-            if errors.is_closed_descriptor(error):
+            if is_closed_descriptor(error):
                 board.report_lost_socket()
-            errors.explain_limit(error)
+            explain_limit(error)
             if handover.report.intact():
                 os.write(handover.report.fd, "".join(traceback.format_exception(error)).encode(errors="replace"))
         _flush()

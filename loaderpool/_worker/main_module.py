@@ -10,7 +10,9 @@ from types import FunctionType
 from typing import Any
 
 from loaderpool._batch import dump_plain
-from loaderpool._common import Explorer, fingerprint, ignoring, is_special
+from loaderpool._changes import fingerprint
+from loaderpool._errors import ignoring
+from loaderpool._objects import Explorer, is_special
 
 from .open_files import identity_of
 

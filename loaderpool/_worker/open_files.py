@@ -12,7 +12,9 @@ import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from loaderpool._common import Role, WorkerSpec, find, ignoring
+from loaderpool._errors import ignoring
+from loaderpool._objects import find
+from loaderpool._protocol import Role, WorkerSpec
 
 _NOT_ON_DISK = "/memfd:", "/dev/shm/torch_", "/dev/shm/pym-"  # these are only ever mapped
 

@@ -21,8 +21,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loaderpool._batch import SharedList, by_value, classes_of_items, reduce_to_buffer
-from loaderpool._common import EpochStart, Options, Role, WorkerSpec, add_note, framework, warn
+from loaderpool._compat import framework
+from loaderpool._errors import add_note, warn
 from loaderpool._native.descriptor import Descriptor, memory_file
+from loaderpool._options import Options
+from loaderpool._protocol import EpochStart, Role, WorkerSpec
 
 from .call import Call
 from .handover import explaining_pickle

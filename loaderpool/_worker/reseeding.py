@@ -8,10 +8,12 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from loaderpool._common import Generator, Legacy, OwnedGenerators, digest_of_state
+from loaderpool._compat import Generator
 from loaderpool._native.board import Lane
 from loaderpool._native.keys import derive
 from loaderpool._native.tripwire import Tripwire
+from loaderpool._protocol import Legacy
+from loaderpool._random import OwnedGenerators, digest_of_state
 
 
 class Reseeder:

@@ -8,20 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import (
-    Difference,
-    Explorer,
-    Kind,
-    Legacy,
-    OwnedGenerators,
-    Place,
-    Task,
-    Verdict,
-    fingerprint,
-    generators,
-    ignoring,
-    load_framework,
-)
+from loaderpool._changes import fingerprint
+from loaderpool._compat import load_framework
+from loaderpool._errors import ignoring
+from loaderpool._objects import Explorer, Kind, Place
+from loaderpool._protocol import Difference, Legacy, Task, Verdict
+from loaderpool._random import OwnedGenerators, generators
 
 from .fetcher import Fetcher
 

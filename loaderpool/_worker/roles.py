@@ -1,8 +1,8 @@
 """The fetcher for each role."""
 
 from loaderpool._batch import Reserve
-from loaderpool._common import Role, WorkerSpec
 from loaderpool._native.board import Board
+from loaderpool._protocol import Role, WorkerSpec
 
 from .feed import Feeder, Transformer
 from .fetcher import Fetcher

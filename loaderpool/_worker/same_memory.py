@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from loaderpool._common import Known, SharedMappings, framework, load_framework
+from loaderpool._compat import Known, SharedMappings, framework, load_framework
 from loaderpool._native.descriptor import Descriptor, memory_file
 
 from .call import Call

@@ -8,13 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 from loaderpool._batch import INLINE, PackedError, SlabAllocator, decode, encode
-from loaderpool._common import EpochStart, Outcome, Phase, add_note, frameworks, generators, worker_info
+from loaderpool._compat import frameworks
+from loaderpool._errors import add_note
 from loaderpool._native import process
 from loaderpool._native.answer import Answerer
 from loaderpool._native.board import Abandoned, Board
 from loaderpool._native.channel import Channel, Frame
 from loaderpool._native.indices import Indices
 from loaderpool._native.memory import Slab
+from loaderpool._protocol import EpochStart, Outcome, Phase, worker_info
+from loaderpool._random import generators
 
 from .fetcher import Fetcher
 from .frames import BEGIN, RAW_INDICES, SLAB, TASK

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import FLAGS, framework, ignoring
+from loaderpool._compat import FLAGS, framework
+from loaderpool._errors import ignoring
 
 from .main_module import MainModule
 

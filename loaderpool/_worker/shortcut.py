@@ -5,16 +5,11 @@ from itertools import islice
 from typing import Any
 
 from loaderpool._batch import Collator, Reserve, choose_shortcut, encode
-from loaderpool._common import (
-    Notes,
-    Options,
-    Shortcut,
-    Substitute,
-    framework,
-    generators,
-    ignoring,
-    raise_if_from_handler,
-)
+from loaderpool._compat import Shortcut, Substitute, framework
+from loaderpool._errors import ignoring, raise_if_from_handler
+from loaderpool._options import Options
+from loaderpool._protocol import Notes
+from loaderpool._random import generators
 
 _COMPARED = 2  # samples
 _LOOKED_AT = 16  # to find as many that a substitute serves

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from loaderpool._batch import Builder
-from loaderpool._common import AsSent, EpochStart, Task, generators, stateful, worker_info
+from loaderpool._changes import AsSent
+from loaderpool._marks import stateful
 from loaderpool._native.board import Abandoned
 from loaderpool._native.keys import derive
+from loaderpool._protocol import EpochStart, Task, worker_info
+from loaderpool._random import generators
 
 from .fetcher import COLLATE, FETCH, Fetcher
 from .stream_cursor import Add, StreamCursor

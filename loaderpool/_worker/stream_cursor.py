@@ -9,20 +9,11 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from loaderpool._batch import Builder
-from loaderpool._common import (
-    Anchor,
-    Anew,
-    Check,
-    Cursor,
-    Draws,
-    Known,
-    Mark,
-    Snapshot,
-    digest,
-    ignoring,
-    stateful,
-    tree,
-)
+from loaderpool._compat import Known
+from loaderpool._errors import ignoring
+from loaderpool._marks import Anchor, Check, Cursor, Draws, Mark, Snapshot, digest, stateful
+from loaderpool._objects import tree
+from loaderpool._protocol import Anew
 
 from .stream_draws import States, StreamDraws
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import Access, Draws, Snapshot, framework, generators
+from loaderpool._compat import Access, framework
+from loaderpool._marks import Draws, Snapshot
+from loaderpool._random import generators
 
 States = dict[str, Any]  # by generator
 

@@ -4,7 +4,12 @@ from hashlib import blake2b
 from typing import Any
 
 from loaderpool._batch import encode
-from loaderpool._common import Change, Generator, Unasked, as_generator, find, fingerprint, ignoring, worker_info
+from loaderpool._changes import Change, fingerprint
+from loaderpool._compat import Generator
+from loaderpool._errors import ignoring
+from loaderpool._objects import find
+from loaderpool._protocol import Unasked, worker_info
+from loaderpool._random import as_generator
 
 from .stream_cursor import Add
 

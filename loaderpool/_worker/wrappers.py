@@ -6,7 +6,7 @@ A wrapper that forwards unknown attributes also forwards `__getitems__`, and wou
 import inspect
 from typing import Any
 
-from loaderpool._common import framework
+from loaderpool._compat import framework
 
 _PASSING_ON = (
     (lambda self, index: self.inner[index]).__code__,

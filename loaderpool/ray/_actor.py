@@ -10,9 +10,10 @@ from typing import Any
 
 import ray
 
-from loaderpool._common import Role, add_note, ignoring, wording
+from loaderpool._errors import add_note, batch_of, ignoring
 from loaderpool._native.memory import Copy
 from loaderpool._pools import Exit, Reading, Sent, WorkerStatus, log_stopped, shutdown
+from loaderpool._protocol import Role
 from loaderpool._worker import frames
 
 from ._bundles import BundleSize
@@ -173,7 +174,7 @@ class Actor:
     def _lose_sight(self) -> None:
         """Its board is gone, and so may be batches that it had finished."""
         if self.pid:
-            owed = [wording.batch_of(task.names) for _, task in list(self.unanswered)]
+            owed = [batch_of(task.names) for _, task in list(self.unanswered)]
             self._reading, self._activity = NOT_STARTED, f"before it had delivered {owed[0]}" if owed else "while idle"
 
     def _end(self, end: Exception | Exit) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._common import show
+from loaderpool._errors import show
 from loaderpool._pools import Cluster, Pool
 
 try:

@@ -4,7 +4,7 @@ import os
 
 import ray
 
-from loaderpool._common import LAUNCHERS
+from loaderpool._compat import LAUNCHERS
 
 # Streams split themselves among the ranks by these. Others may be secrets, or true only of this machine.
 _RANKS = [

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderpool._batch import INLINE, WorkerSlabs
-from loaderpool._common import Outcome, Phase, Role, errors
+from loaderpool._errors import explain_limit
 from loaderpool._native.channel import Frame
 from loaderpool._native.descriptor import Descriptor
 from loaderpool._pools import Exit, Reading, Shutdown, WorkerProcess
+from loaderpool._protocol import Outcome, Phase, Role
 from loaderpool._worker import StoredSpec, frames, store
 
 from ._bundles import LONGEST_HOLD, MOST_BYTES
@@ -156,7 +157,7 @@ class Host:
         try:
             action(process)
         except Exception as error:
-            errors.explain_limit(error)
+            explain_limit(error)
             self._error = error
             self._stop_reading()
 

@@ -12,10 +12,11 @@ from typing import Any
 import ray
 
 from loaderpool._batch import decode, encode
-from loaderpool._common import EpochStart, Outcome, Reply, Role, Task, WorkerSpec, add_note, log_warning
+from loaderpool._errors import add_note, log_warning
 from loaderpool._native.indices import Indices
 from loaderpool._native.mailbox import Mailbox
 from loaderpool._pools import BUDGET_PER_WORKER, MOST_GATHERED, Exit, Inbox, MessagePool, WorkerStatus
+from loaderpool._protocol import EpochStart, Outcome, Reply, Role, Task, WorkerSpec
 from loaderpool._worker import Parcel, frames
 
 from ._actor import Actor, Shared, check_connected

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from loaderpool._common import ignoring
+from loaderpool._errors import ignoring
 from loaderpool._pools import shutdown
 
 T = TypeVar("T")

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch.utils.data
 
-from loaderpool._common import Known, whole_number
+from loaderpool._compat import Known
+from loaderpool._options import whole_number
 
 from . import _accelerate_files
 from ._adopted import Adopted, is_ours

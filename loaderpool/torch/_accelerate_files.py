@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from loaderpool._common import ignoring, raise_if_from_handler, warn
+from loaderpool._errors import ignoring, raise_if_from_handler, warn
 from loaderpool._order import from_dict
 
 from ._adopted import is_ours

@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 import torch.utils.data
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from loaderpool._common import Known, Options, warn
+from loaderpool._compat import Known
+from loaderpool._errors import warn
+from loaderpool._options import Options
 
 from . import _accelerate, _private
 from ._loader import BYPASSED, DataLoader, arguments_of

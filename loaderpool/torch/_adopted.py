@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from loaderpool._common import Known
+from loaderpool._compat import Known
 from loaderpool._pipeline import Plan
 
 from ._loader import DataLoader

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from loaderpool._common import ignoring, show, tree
+from loaderpool._errors import ignoring, show
+from loaderpool._objects import tree
 from loaderpool._pipeline import Sent, Transfer
 
 from . import _accelerator, _private

@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from loaderpool._base import LoaderBase
-from loaderpool._common import Known
+from loaderpool._compat import Known
 from loaderpool._order import Checkpoint, Host
 
 from ._intercept import intercept

@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, TensorDataset, default_collate, default_convert
 
-from loaderpool._common import Access, Framework, Generator, Parts, Shortcut, Stacking, Substitute, TableOf
+from loaderpool._compat import Access, Framework, Generator, Parts, Shortcut, Stacking, Substitute, TableOf
 
 from . import _collate, _private, _sample_files, _samplers, _shared_tensors, _shortcuts, _tensors, _wrappers
 from ._generators import TorchGenerator, access_to

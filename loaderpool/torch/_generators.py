@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from loaderpool._common import Access, Generator
+from loaderpool._compat import Access, Generator
 
 from . import _private
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch.utils.data
 
-from loaderpool._common import Options, cpython, raise_if_from_handler, warn
+from loaderpool._compat import cpython
+from loaderpool._errors import raise_if_from_handler, warn
+from loaderpool._options import Options
 from loaderpool._report import report_at_exit
 
 from . import _private

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loaderpool._common import Known, raise_if_from_handler, warn
+from loaderpool._compat import Known
+from loaderpool._errors import raise_if_from_handler, warn
 from loaderpool._order import Checkpoint, one_batch_back
 
 from ._intercept import intercept

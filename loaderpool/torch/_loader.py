@@ -11,8 +11,10 @@ import torch.utils.data
 from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampler, Sampler, SequentialSampler
 
 from loaderpool._base import LoaderBase
-from loaderpool._common import Options, WeakBag, flag, load_framework, warn
+from loaderpool._compat import WeakBag, load_framework
+from loaderpool._errors import warn
 from loaderpool._native.flow import END
+from loaderpool._options import Options, flag
 from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
 from loaderpool._pipeline import BetweenIterators, Iterator, Plan, Stage
 from loaderpool._pools import Cluster, check_cluster, makes_processes

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from loaderpool._common import ignoring
+from loaderpool._errors import ignoring
 
 from . import _private
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from loaderpool._common import ignoring, warn
+from loaderpool._errors import ignoring, warn
 from loaderpool._native.leaves import copy_into, is_leaf
 from loaderpool._pipeline import Stage
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch.distributed
 
-from loaderpool._common import ignoring, load_framework
+from loaderpool._compat import load_framework
+from loaderpool._errors import ignoring
 from loaderpool._order import Checkpoint, Host
 
 from . import _private

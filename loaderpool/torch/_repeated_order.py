@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DistributedSampler
 
-from loaderpool._common import WarnOnce
+from loaderpool._errors import WarnOnce
 from loaderpool._order import Source
 
 _MESSAGE = (

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from loaderpool._common import Known
+from loaderpool._compat import Known
 
 _RANDOM = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 

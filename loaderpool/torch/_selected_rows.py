@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from loaderpool._common import Shortcut
+from loaderpool._compat import Shortcut
 from loaderpool._native.indices import as_indices
 
 from ._unpatched import Locator, Originals

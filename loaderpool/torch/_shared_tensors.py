@@ -10,7 +10,7 @@ import torch
 import torch.multiprocessing
 from torch.multiprocessing.reductions import reduce_storage
 
-from loaderpool._common import ignoring
+from loaderpool._errors import ignoring
 from loaderpool._native.leaves import watch_shared
 
 from . import _mapped_tensors, _private

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, SequentialSampler, Subset, TensorDataset
 
-from loaderpool._common import Shortcut, Substitute, TableOf, generators
+from loaderpool._compat import Shortcut, Substitute, TableOf
 from loaderpool._native.indices import IndexReader
 from loaderpool._native.leaves import is_leaf
 from loaderpool._native.tables import Columns, Concatenation, Selection
+from loaderpool._random import generators
 
 from ._selected_rows import is_in_graph
 from ._unpatched import Locator, Originals, is_defined_as, is_unpatched, resolve

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from loaderpool._common import Access, Draws, Known, Seeds, Snapshot, Start, generators, load_framework, warn
+from loaderpool._compat import Access, Known, load_framework
+from loaderpool._errors import warn
+from loaderpool._marks import Draws, Snapshot, Start
 from loaderpool._native.keys import derive
 from loaderpool._order import (
     FIRST,
@@ -21,6 +23,7 @@ from loaderpool._order import (
     Source,
     Upcoming,
 )
+from loaderpool._random import Seeds, generators
 
 from ._samplers import draws_from_global
 from ._unpatched import is_unpatched

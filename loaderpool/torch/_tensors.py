@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderpool._common import ignoring
+from loaderpool._errors import ignoring
 from loaderpool._native.leaves import is_leaf, overlaps, use_torch
 
 from . import _mapped_tensors, _private, _shared_tensors

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderpool._common import tree
+from loaderpool._objects import tree
 
 
 def gather_kept(gather: Callable[[Any], Any], data: Any, kept: Sequence[bool], as_objects: bool) -> Any:

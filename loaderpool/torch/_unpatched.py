@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from loaderpool._common import ignoring, raise_if_from_handler
+from loaderpool._errors import ignoring, raise_if_from_handler
 
 from . import _private
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
-from loaderpool._common import Parts
+from loaderpool._compat import Parts
 
 from ._unpatched import PLAIN_SEQUENCES, is_unpatched
 

@@ -15,7 +15,7 @@ import torch
 import torch.utils.data as stock
 from support import METHODS, Made, alive, fields_of, flat
 
-from loaderpool._common import Options
+from loaderpool._options import Options
 from loaderpool.torch import DataLoader
 
 WORKERS = pytest.mark.parametrize("workers", [0, 1])

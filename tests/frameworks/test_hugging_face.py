@@ -155,7 +155,7 @@ def test_accelerates_checkpoints_resume_exactly_from_every_step(ranks, run_ranks
 def test_the_known_classes_still_exist(run_ranks):
     run_ranks("""
         import importlib
-        from loaderpool._common import Known
+        from loaderpool._compat import Known
 
         for known in Known:
             importlib.import_module(known.module)

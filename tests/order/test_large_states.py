@@ -13,7 +13,7 @@ from test_resume_edges import resumed
 
 import loaderpool
 from loaderpool import Feed, Loader
-from loaderpool._common import cursor
+from loaderpool._marks import cursor
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.fork]
 DRAWS = {"random": random.random, "numpy": np.random.random, "rng": lambda: loaderpool.rng().random()}

@@ -13,7 +13,7 @@ from support import flat
 from test_resume_edges import resumed
 
 from loaderpool import Feed, Loader, get_worker_info
-from loaderpool._common import digest
+from loaderpool._marks import digest
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.fork]
 

@@ -16,7 +16,7 @@ from support import At, Made, descriptors, flat
 from tracing import acting_at, moments_of
 
 from loaderpool import Feed, Loader
-from loaderpool._common import as_sent
+from loaderpool._changes import as_sent
 
 
 class Preempted(TimeoutError, RuntimeError, TypeError, ValueError, LookupError):

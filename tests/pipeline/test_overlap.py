@@ -27,7 +27,7 @@ from support import (
 )
 
 from loaderpool import Loader, WorkerDiedError, get_worker_info
-from loaderpool._common import Outcome
+from loaderpool._protocol import Outcome
 
 OPTIONS = {"shuffle": True, "seed": 1, "num_workers": 2, "persistent_workers": True}
 

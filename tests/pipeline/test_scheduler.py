@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from loaderpool._common import Outcome, Reply, Task
 from loaderpool._native.scheduler import Scheduler
+from loaderpool._protocol import Outcome, Reply, Task
 
 
 def reply(worker, number):

@@ -9,8 +9,10 @@ from support import METHODS, At, Made, assert_same, fail, noisy
 
 from loaderpool import default_collate
 from loaderpool._batch import SlabCache
-from loaderpool._common import EpochStart, KeyedSeeds, Options, Outcome, Role, Task, WorkerSpec
+from loaderpool._options import Options
 from loaderpool._pools import InlinePool, ProcessPool
+from loaderpool._protocol import EpochStart, Outcome, Role, Task, WorkerSpec
+from loaderpool._random import KeyedSeeds
 
 POOLS = {
     "inline": (InlinePool, {}),

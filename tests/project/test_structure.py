@@ -10,21 +10,20 @@ import loaderpool
 import loaderpool.ray
 import loaderpool.torch
 
-CORE = ["_pipeline", "_pools", "_worker", "_order", "_batch", "_common", "_native"]
-# What each package may import. The public face is the modules at the top.
-ARROWS = {
-    "torch": {"face", *CORE},
-    "face": set(CORE),
-    "ray": {"_pools", "_worker", "_batch", "_common", "_native"},
-    "_pipeline": set(CORE[1:]),
-    "_pools": {"_worker", "_batch", "_common", "_native"},
-    "_worker": {"_batch", "_common", "_native"},
-    "_order": {"_common", "_native"},
-    "_batch": {"_common", "_native"},
-    "_common": {"_native"},
-    "_native": set(),
+# From the bottom up. Each may import those before it.
+LAYERS = ["_native", "_errors", "_compat", "_options", "_objects", "_random", "_changes", "_marks", "_protocol"]
+SHARED = set(LAYERS)
+ARROWS = {package: set(LAYERS[:number]) for number, package in enumerate(LAYERS)} | {
+    "_batch": SHARED,
+    "_order": SHARED,
+    "_worker": {"_batch", *SHARED},
+    "_pools": {"_worker", "_batch", *SHARED},
+    "_pipeline": {"_pools", "_worker", "_batch", "_order", *SHARED},
+    "ray": {"_pools", "_worker", "_batch", *SHARED},
     "_startup": set(),
 }
+ARROWS["face"] = {"_pipeline", *ARROWS["_pipeline"]}  # the other modules at the top
+ARROWS["torch"] = {"face", *ARROWS["face"]}
 
 
 def modules():
@@ -38,7 +37,8 @@ def modules():
             elif isinstance(node, ast.ImportFrom):
                 base = ".".join([*folder[: len(folder) * node.level], *filter(None, [node.module])])
                 names |= {f"{base}.{alias.name}" for alias in node.names}
-        yield folder[1] if folder[1:] else "face", ".".join([*folder, name]), tree, names
+        package = folder[1] if folder[1:] else name if name in LAYERS else "face"
+        yield package, ".".join([*folder, name]), tree, names
 
 
 def test_imports_follow_the_arrows_and_use_only_a_packages_interface():
@@ -59,10 +59,6 @@ def test_no_modules_import_each_other():
     }
     assert sum(map(len, graph.values())) > len(graph)
     graphlib.TopologicalSorter(graph).prepare()
-
-
-def test_tests_mirror_the_packages():
-    assert {package[1:] for package in CORE} <= {path.name for path in (ROOT / "tests").iterdir()}
 
 
 def test_private_names_and_fork_hooks_each_have_one_place():

@@ -9,7 +9,8 @@ import torch
 import torch.utils.data as stock
 from tensordict import MemoryMappedTensor, TensorDict
 
-from loaderpool._common import Options, Role, WorkerSpec
+from loaderpool._options import Options
+from loaderpool._protocol import Role, WorkerSpec
 from loaderpool._worker.parcel import Parcel
 from loaderpool.torch import DataLoader
 

@@ -21,7 +21,7 @@ from support import Made, assert_same, descendants, fields_of, flat, noisy
 from torchdata.stateful_dataloader import sampler as stateful
 
 from loaderpool import Loader
-from loaderpool._common import digest
+from loaderpool._marks import digest
 from loaderpool.torch import DataLoader
 
 pytestmark = pytest.mark.filterwarnings("error:The sampler")

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from loaderpool._batch import SharedList
-from loaderpool._common import Substitute, raise_if_from_handler
+from loaderpool._compat import Substitute
+from loaderpool._errors import raise_if_from_handler
 from loaderpool.torch._unpatched import PLAIN_SEQUENCES, Locator, Originals
 
 from . import originals

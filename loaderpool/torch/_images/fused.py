@@ -12,9 +12,11 @@ import torch
 from PIL import Image
 from torch.overrides import has_torch_function
 
-from loaderpool._common import generators, ignoring, load_framework, warn
+from loaderpool._compat import load_framework
+from loaderpool._errors import ignoring, warn
 from loaderpool._native.leaves import Deferred
 from loaderpool._native.pictures import Picture, Pixels
+from loaderpool._random import generators
 
 from . import draws, originals, pillow
 from .pointwise import apply

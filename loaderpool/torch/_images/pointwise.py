@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaderpool._common import ignoring
+from loaderpool._errors import ignoring
 from loaderpool._native.pictures import Picture
 
 from .geometry import require

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderpool._common import ignoring, raise_if_from_handler
+from loaderpool._errors import ignoring, raise_if_from_handler
 from loaderpool._native.pictures import Picture
 from loaderpool.torch import _private
 from loaderpool.torch._unpatched import Watch, is_unpatched

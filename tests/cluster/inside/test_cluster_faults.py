@@ -31,7 +31,7 @@ from support import (
 )
 
 from loaderpool import Loader, WorkerDiedError, WorkerTimeoutError
-from loaderpool._common import Outcome
+from loaderpool._protocol import Outcome
 from loaderpool.ray import RayCluster, _room
 from loaderpool.ray._actor import Actor
 

@@ -1,0 +1,25 @@
+"""What we rely on in CPython, Linux, launchers and other libraries.
+
+- No optional library is imported here. Its classes are looked up once the program has imported it.
+- The core reaches torch only through `framework()`, which has an answer for a program without torch too.
+"""
+
+from . import cpus, cpython, frameworks
+from .cpus import automatic_workers
+from .frameworks import (
+    Access,
+    Framework,
+    Generator,
+    Parts,
+    Shortcut,
+    Stacking,
+    Substitute,
+    TableOf,
+    framework,
+    load_framework,
+)
+from .launchers import LAUNCHERS, SRUN
+from .libraries import FLAGS, KEEP_DRAWS, Known, package_of, parts_of_frame
+from .mappings import SharedMappings
+from .sample_files import file_noted, note_file
+from .weak import WeakBag

@@ -1,0 +1,13 @@
+"""What the training process and its workers say to each other, whichever pool carries it.
+
+- A worker gets one `WorkerSpec`, an `EpochStart` for each epoch, and a `Task` for each batch.
+- It answers its tasks in order, with one `Reply` each, except those of an epoch that has been abandoned.
+- On their way, all but the spec are a `Message`. csrc's messages.pyx defines that, and nothing else does.
+"""
+
+from loaderpool._native.tasks import Reply, Task
+
+from . import worker_info
+from .phases import Phase, activity
+from .tasks import Anew, Difference, EpochStart, Legacy, Notes, Outcome, Role, Unasked, Verdict, WorkerSpec, discard
+from .worker_info import get_worker_info
