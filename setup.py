@@ -10,7 +10,6 @@ from setuptools.command.build_ext import build_ext
 
 # Each extension, with the C files that it calls.
 MODULES = {
-    "answer": [],
     "board": [],
     "channel": ["fdpass"],
     "descriptor": ["fdpass", "process", "slab"],
@@ -21,14 +20,17 @@ MODULES = {
     "keys": ["keys"],
     "leaves": ["copy"],
     "ledger": [],
-    "links": [],
+    "link": [],
     "locked": ["pinned"],
     "mailbox": [],
     "maker": [],
     "memory": ["slab"],
+    "messages": [],
     "outline": [],
     "pictures": ["copy", "jpeg", "pixels", "pixels_avx2", "resample", "resample_avx2"],
+    "poller": [],
     "process": ["process", "signals"],
+    "runner": [],
     "scheduler": [],
     "spans": ["copy"],
     "stack": ["copy"],

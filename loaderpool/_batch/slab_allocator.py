@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from loaderpool._native.descriptor import Descriptor, memory_file
 from loaderpool._native.memory import FREE, GONE, HEADER, Slab
 from loaderpool._native.spans import Writer
-
-# Slab ids that name no slab which the worker keeps.
-INLINE = -1
-SINGLE_USE = -2
+from loaderpool._protocol import SlabId
 
 INLINE_BYTES = 16 << 10  # a message up to this size goes through the socket
 _SMALL_SLAB = 256 << 10  # too small to be wasteful for any batch
@@ -37,7 +34,7 @@ class SlabAllocator:
     def __init__(self) -> None:
         self.spare = 0  # how many suitable slabs are never dropped
         self._entries: list[_Entry] = []
-        self._next_id = 0
+        self._next_id = 1
         self._clock = 0
         self._recent: deque[int] = deque(maxlen=_MISFIT_AGE)
         self._claimed: _Entry | None = None
@@ -69,7 +66,7 @@ class SlabAllocator:
         size = writer.lay_out(entry.slab if entry else None, self._reserved)
         if entry is None and size <= INLINE_BYTES:
             self._recent.append(size)
-            return INLINE, size, writer.to_bytes(), None
+            return SlabId.INLINE, size, writer.to_bytes(), None
         if entry is not None:
             self._extra = size - self._reserved
         if entry is None or size > entry.slab.size:
@@ -125,7 +122,7 @@ class SlabAllocator:
         file = memory_file(b"loaderpool-slab")
         # The headroom costs nothing until it is written.
         file.fix_size((HEADER + size + size // 8 + 8191) & -4096)
-        entry = _Entry(SINGLE_USE if outlier else self._next_id, Slab(file), file, self._clock)
+        entry = _Entry(SlabId.SINGLE_USE if outlier else self._next_id, Slab(file), file, self._clock)
         if outlier:
             self._trimmed = True
         else:

@@ -7,8 +7,7 @@ import weakref
 from loaderpool._compat import WeakBag, cpython
 from loaderpool._native.descriptor import Descriptor
 from loaderpool._native.memory import GONE, Lease, Slab, Tally
-
-from .slab_allocator import SINGLE_USE
+from loaderpool._protocol import Message, SlabId
 
 _MOST_LENT = 32
 _SPARE_SECONDS = 1.5  # how long slabs wait for the next workers, before they go back to the system
@@ -29,14 +28,18 @@ class WorkerSlabs:
         self.tally = Tally()  # that of the loader which has them
         _all.add(self)
 
-    def lease(self, slab_id: int, new_file: Descriptor | None, size: int) -> tuple[Lease, Descriptor]:
-        if new_file is None:
-            slab, file = self.slabs[slab_id]
-        else:
-            slab, file = Slab(new_file), new_file
-            if slab_id != SINGLE_USE:
-                self.slabs[slab_id] = slab, file
-        return Lease(slab, size, self.tally), file
+    def receive(self, answer: Message) -> None:
+        """If its batch lies in a slab, its body becomes a lease of that, and its descriptor the slab's."""
+        if (slab_id := answer.slab) != SlabId.INLINE:
+            if (file := answer.descriptor) is None:
+                slab, answer.descriptor = self.slabs[slab_id]
+            else:
+                slab = Slab(file)
+                if slab_id != SlabId.SINGLE_USE:
+                    self.slabs[slab_id] = slab, file
+            answer.body = Lease(slab, answer.size, self.tally)
+        if answer.trimmed:
+            self.sweep()
 
     def sweep(self) -> None:
         self.slabs = {slab_id: pair for slab_id, pair in self.slabs.items() if pair[0].state != GONE}

@@ -1,20 +1,9 @@
 from collections.abc import Hashable
 
 from loaderpool._native.descriptor import Descriptor
+from loaderpool._native.messages import Message
 
 class FrameError(RuntimeError): ...
-
-class Frame:
-    @property
-    def kind(self) -> int: ...
-    @property
-    def words(self) -> tuple[int, ...]: ...
-    @property
-    def body(self) -> bytes: ...
-    @property
-    def notes(self) -> bytes: ...
-    @property
-    def descriptor(self) -> Descriptor | None: ...
 
 class Channel:
     def __init__(self, socket: Descriptor, blocking: bool) -> None: ...
@@ -26,18 +15,11 @@ class Channel:
     @property
     def backlog(self) -> bool:
         """Whether a non-blocking channel has output left for `flush`."""
-    def send(
-        self,
-        kind: int,
-        words: tuple[int, ...],
-        body: bytes = b"",
-        notes: bytes = b"",
-        descriptor: Descriptor | None = None,
-    ) -> None:
+    def send(self, message: Message) -> None:
         """Sending to a peer that has gone is no error."""
     def flush(self) -> None: ...
-    def receive(self, drain: bool = False, seconds: float = ...) -> list[Frame]:
-        """The whole frames that have come. A blocking channel returns none only at its end, or after `seconds`."""
+    def receive(self, drain: bool = False, seconds: float = ...) -> list[Message]:
+        """The whole messages that have come. A blocking channel returns none only at its end, or after `seconds`."""
     def hang_up(self) -> None: ...
     def close(self) -> None: ...
 

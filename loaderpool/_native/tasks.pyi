@@ -1,11 +1,19 @@
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, Final, final
+
+class Outcome:
+    BATCH: Final[int]
+    FAILED: Final[int]
+    BROKEN: Final[int]
+    ENDED: Final[int]
+    DIED: Final[int]
 
 class Reply:
     """A worker's answer to one task. Its value is the batch or the error."""
 
     worker: int
     outcome: int
+    generation: int
     number: int
     samples: int
     cost: int  # of keeping it, against the pool's budget

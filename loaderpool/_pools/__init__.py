@@ -3,9 +3,9 @@
 from . import shutdown
 from .collecting import wait_until_collected
 from .inline import InlinePool
-from .messages import MessagePool, Sent
+from .message_pool import BUDGET_PER_WORKER, MOST_GATHERED, MessagePool
 from .pool import Cluster, Inbox, Pool, check_cluster
 from .process import WorkerProcess
-from .processes import BUDGET_PER_WORKER, MOST_GATHERED, ProcessPool, check_context, makes_processes
+from .processes import ProcessPool, check_context, makes_processes
 from .shutdown import Shutdown, before_exit, forget_pools, is_exiting, log_stopped
 from .status import Exit, Reading, WorkerStatus

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -17,9 +18,8 @@ from loaderpool._compat import cpython
 from loaderpool._errors import WorkerDiedError, ignoring
 from loaderpool._native import board, descriptor, process
 from loaderpool._native.channel import Channel, wait
-from loaderpool._native.links import Link
 from loaderpool._native.memory import Mapping
-from loaderpool._protocol import Phase, Role, WorkerSpec
+from loaderpool._protocol import Phase, Role, Task, WorkerSpec
 from loaderpool._worker import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, TensorCopies, forking, main
 
 from .collecting import collect_later
@@ -47,8 +47,9 @@ class WorkerProcess:
     Any thread may ask whether it has exited, even while another releases it.
     """
 
-    def __init__(self, worker: int, role: Role) -> None:
+    def __init__(self, worker: int, role: Role, unanswered: deque[tuple[int, Task]]) -> None:
         self.worker = worker
+        self.unanswered = unanswered  # its link's, to say which task it is at
         self._role = role
         self._exit_code: int | None = None
         self.pid = 0
@@ -73,7 +74,6 @@ class WorkerProcess:
                 file.close()
             raise
         self.channel = Channel(ours, blocking=False)
-        self.link = Link(worker, self.channel)
 
     def start(
         self,
@@ -177,7 +177,7 @@ class WorkerProcess:
                 os.kill(self.pid, number)
 
     def status(self) -> WorkerStatus:
-        seen = self._role, self.board.read(), self.link.unanswered
+        seen = self._role, self.board.read(), self.unanswered
         return WorkerStatus.of(self.worker, self.pid, *seen, forked_beside=self._other_threads)
 
     def exit_code(self) -> int | None:
@@ -238,7 +238,7 @@ class WorkerProcess:
         """Closes our descriptors. Closing the lifeline kills the worker, if nothing else has."""
         self._heir.let_go()
         self.channel.close()
-        self.link.unanswered.clear()
+        self.unanswered.clear()
         for file in self._their_socket, self._their_lifeline, self._report, self.pidfd, self._lifeline:
             if file is not None:
                 file.close()

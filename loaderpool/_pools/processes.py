@@ -13,23 +13,21 @@ from typing import Any
 from loaderpool._batch import SlabCache, WorkerSlabs, decode, descriptor_allowance, encode
 from loaderpool._compat import framework
 from loaderpool._native.descriptor import Descriptor, memory_file
-from loaderpool._native.indices import Indices
-from loaderpool._native.links import LONG_TASK, EncodedReply, Link, Links
+from loaderpool._native.link import Link
 from loaderpool._native.memory import HEADER, Slab
+from loaderpool._native.poller import Poller
 from loaderpool._native.process import with_signals_held
 from loaderpool._options import Options
-from loaderpool._protocol import EpochStart, Reply, WorkerSpec
-from loaderpool._worker import TensorCopies, frames
+from loaderpool._protocol import EpochStart, Message, Reply, Request, WorkerSpec
+from loaderpool._worker import TensorCopies
 
-from .messages import MessagePool
-from .pool import Inbox
+from .message_pool import BUDGET_PER_WORKER, MOST_GATHERED, MessagePool
 from .process import ProcessHandle, WorkerProcess, wait_for_exit
 from .shutdown import Shutdown
 from .status import Exit, WorkerStatus
 
-BUDGET_PER_WORKER = 64 << 20  # in bytes
-MOST_GATHERED = 1024
-_MOST_GATHERED_SLABS = 256
+_MOST_GATHERED_SLABS = 256  # each takes a descriptor
+_LONG_TASK = 24 << 10  # bytes of indices
 _MOST_LONG_TASKS = 16  # for each worker, since each takes a descriptor
 _CHECK_EVERY = 0.1  # seconds between looks at a worker that has no pidfd
 _KILL_WAIT = 5.0
@@ -51,28 +49,19 @@ def check_context(context: Any) -> None:
         )
 
 
-class ProcessPool(Links, MessagePool):
-    """Holds no dataset, so that one which refers to its loader can still be collected.
-
-    The path of every task and reply is in csrc's links.pyx, and all that is rare is here.
-    """
+class ProcessPool(MessagePool):
+    """Holds no dataset, so that one which refers to its loader can still be collected."""
 
     def __init__(self, cache: SlabCache) -> None:
-        super().__init__(cache, decode)
-        self._cache, self._dead = cache, set()
+        super().__init__()
+        self._cache, self._poller = cache, Poller()
         self._processes: list[WorkerProcess] = []
         self._slabs: list[WorkerSlabs] = []
+        self._lacks_pidfds = False
         self._shutdown = Shutdown(self._processes, self._stop_reading, self._release)
-
-    @property
-    def inbox(self) -> Inbox:
-        return self
 
     def start(self, specs: Sequence[WorkerSpec]) -> None:
         self.budget = specs[0].options.num_workers * BUDGET_PER_WORKER
-        # Each batch costs at least this much, which bounds their number and their descriptors.
-        self._least_cost = self.budget // MOST_GATHERED
-        self._least_slab_cost = self.budget // descriptor_allowance(_MOST_GATHERED_SLABS)
         self._context = _context_of(specs[0].options)
         check_context(self._context)
         self._shared_memory = framework().shared_memory()
@@ -92,43 +81,48 @@ class ProcessPool(Links, MessagePool):
     def _start_process(self, spec: WorkerSpec, copies: TensorCopies) -> None:
         if self.closed:
             return
-        process, replaces = WorkerProcess(spec.id, spec.role), spec.id < len(self._processes)
-        self._processes[spec.id : spec.id + 1], self._links[spec.id : spec.id + 1] = [process], [process.link]
-        process.link.slabs = self._slabs[spec.id]
+        worker, slabs, replaces = spec.id, self._slabs[spec.id], spec.id < len(self._processes)
+        costs = self.budget // MOST_GATHERED, self.budget // descriptor_allowance(_MOST_GATHERED_SLABS)
+        link = Link(worker, encode, decode, self._cache.may_lend, *costs)
+        process = WorkerProcess(worker, spec.role, link.unanswered)
+        self._processes[worker : worker + 1], self._links[worker : worker + 1] = [process], [link]
         process.start(self._context, spec, self._shared_memory, copies, replaces)
-        if process.pidfd is None:
-            self._longest_wait = _CHECK_EVERY
-        for slab_id, (_, file) in self._slabs[spec.id].slabs.items():
-            process.channel.send(frames.SLAB, (slab_id,), descriptor=file)
+        self._poller.watch(process.channel, process.pidfd, link, slabs)
+        self._lacks_pidfds |= process.pidfd is None
+        for slab_id, (_, file) in slabs.slabs.items():
+            self._poller.send(process.channel, Message(Request.SLAB, slab=slab_id, descriptor=file))
+
+    def _start_in_place_of_dead(self, spec: WorkerSpec) -> None:
+        self.kill(spec.id, _KILL_WAIT)  # its socket closes some time before it can be collected
+        with_signals_held(self._processes[spec.id].release)
+        self._slabs[spec.id].reclaim()
+        self._launch([spec])
 
     def _tell(self, worker: int, start: EpochStart) -> None:
+        self._poller.send(self._processes[worker].channel, Message(Request.BEGIN, body=pickle.dumps(start)))
+
+    def _send(self, worker: int, message: Message) -> None:
         process = self._processes[worker]
-        process.channel.send(frames.BEGIN, (), pickle.dumps(start))
-        self._watch(process.link, process.pidfd)
+        # A long list would fill the socket, and its rest could be sent only from inside next().
+        if len(message.body) > _LONG_TASK and len(process.unanswered) <= _MOST_LONG_TASKS:
+            message.body, message.descriptor = b"", _slab_holding(message.body)
+        self._poller.send(process.channel, message)
 
     def _abandon_earlier(self, worker: int) -> None:
         self._processes[worker].board.abandon_before(self._generation)
 
-    def _pack(self, indices: Any, link: Link) -> tuple[bytes, int, Descriptor | None]:
-        if isinstance(indices, EncodedReply):  # it goes on as its worker packed it
-            return indices.message if isinstance(indices.message, bytes) else b"", indices.size, indices.file
-        body = indices.data if isinstance(indices, Indices) else encode(indices, "indices").to_bytes()
-        size = frames.RAW_INDICES if isinstance(indices, Indices) else len(body)
-        # A long list would fill the socket, and its rest could be sent only from inside next().
-        if len(body) > LONG_TASK and len(link.unanswered) < _MOST_LONG_TASKS:
-            return b"", size, _slab_holding(body)
-        return body, size, None
+    def wait(self, seconds: float) -> list[Any]:
+        return self._poller.wait(min(seconds, _CHECK_EVERY) if self._lacks_pidfds else seconds)
 
-    def _collect_rare(self, replies: list[Reply]) -> None:
-        held, self._held = self._held, []
-        replies += held
-        for process in self._processes:
+    def wake(self) -> None:
+        self._poller.wake()
+
+    def _receive(self, ready: list[Any]) -> list[Reply]:
+        replies = self._poller.collect(ready)
+        for process in self._processes if self._lacks_pidfds else ():
             if process.pidfd is None and process.exited():
-                self._on_exit(process.link, replies)
-
-    def _on_exit(self, link: Link, replies: list[Reply]) -> None:
-        if self._unwatch(link, replies):
-            self._on_death(link.worker, list(link.unanswered), replies)
+                replies += self._poller.unwatch(process.channel)
+        return replies
 
     def inspect(self, worker: int) -> WorkerStatus:
         return self._processes[worker].status()
@@ -146,33 +140,21 @@ class ProcessPool(Links, MessagePool):
         self._processes[worker].send_signal(SIGKILL)
         return not wait_for_exit([self._processes[worker]], time.monotonic() + seconds)
 
-    def replace(self, spec: WorkerSpec, start: EpochStart) -> None:
-        self.kill(spec.id, _KILL_WAIT)  # its socket closes some time before it can be collected
-        dead = self._processes[spec.id]
-        lost = list(dead.link.unanswered)
-        self._unwatch(dead.link, [])
-        with_signals_held(dead.release)
-        self._slabs[spec.id].reclaim()
-        self._launch([spec])
-        self._send_again(spec.id, start, lost)
-
     def close(self, wait: bool = True) -> None:
         self._shutdown.run(wait)
 
     def _stop_reading(self) -> None:
-        self.closed, self._early_replies = True, ()
-        self._stop_watching()
+        super()._stop_reading()
+        self._poller.stop()
 
     def _release(self, processes: list[WorkerProcess]) -> None:
-        self._close_files()
+        self._poller.close()
         slabs, self._slabs, self._links = self._slabs, [], []
-        for process in processes:
-            process.link.slabs = None
         self._cache.put_back([each for each, process in zip(slabs, processes) if process.exited()])
 
 
-def _slab_holding(message: bytes) -> Descriptor:
+def _slab_holding(body: bytes) -> Descriptor:
     file = memory_file(b"loaderpool-task")
-    file.fix_size(HEADER + len(message))
-    memoryview(Slab(file))[:] = message
+    file.fix_size(HEADER + len(body))
+    memoryview(Slab(file))[:] = body
     return file

@@ -5,9 +5,10 @@
 - On their way, all but the spec are a `Message`. csrc's messages.pyx defines that, and nothing else does.
 """
 
-from loaderpool._native.tasks import Reply, Task
+from loaderpool._native.messages import Message, Request, SlabId
+from loaderpool._native.tasks import Outcome, Reply, Task
 
 from . import worker_info
 from .phases import Phase, activity
-from .tasks import Anew, Difference, EpochStart, Legacy, Notes, Outcome, Role, Unasked, Verdict, WorkerSpec, discard
+from .tasks import Anew, Difference, EpochStart, Legacy, Notes, Role, Unasked, Verdict, WorkerSpec, discard
 from .worker_info import get_worker_info

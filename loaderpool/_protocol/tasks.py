@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar, Final, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from loaderpool._changes import Fingerprint
 from loaderpool._errors import ignoring
@@ -122,16 +122,6 @@ class Notes:
     failures: list[tuple[int, int, int]] = field(default_factory=list)  # those of the mark that are new or changed
     live: Cursor | None = None  # of the stream, if that is in this process
     anew: Anew | None = None  # why the stream is at its start, and not at the mark that it was given
-
-
-class Outcome:
-    """Of a Reply. The same numbers are in csrc's tasks.pxd."""
-
-    BATCH: Final = 0
-    FAILED: Final = 1  # this batch raised
-    BROKEN: Final = 2  # the worker can make no batch at all
-    ENDED: Final = 3  # its stream has no more
-    DIED: Final = 4  # the answer to no task: the worker is gone
 
 
 def discard(reply: Reply) -> None:

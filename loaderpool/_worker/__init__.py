@@ -1,6 +1,6 @@
 """What runs in a worker: the fetchers, and a worker process's loop. Without workers, the loop runs the fetchers."""
 
-from . import connections, frames
+from . import connections
 from .fetcher import Fetcher
 from .handover import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, Inherited, after_fork, forking
 from .main import main

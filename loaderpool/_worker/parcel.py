@@ -97,8 +97,8 @@ class Parcel:
     def _contents(self) -> list[bytes]:
         return [bytes(framework().bytes_of(memory)) for memory in self._followed]
 
-    def message_for(self, start: EpochStart) -> bytes:
-        """The body of a BEGIN frame, which also brings the worker's copies of shared memory up to date."""
+    def pack_start(self, start: EpochStart) -> bytes:
+        """The body of a BEGIN message, which also brings the worker's copies of shared memory up to date."""
         changes = {n: now for n, (now, then) in enumerate(zip(self._contents(), self._packed)) if now != then}
         for number in changes:
             self._packed[number] = b""  # so that it is sent from now on, even if it changes back

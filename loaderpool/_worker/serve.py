@@ -1,4 +1,4 @@
-"""A worker process's loop. The path of every batch is in csrc's answer.pyx, and all that is rare is here."""
+"""A worker process's loop: it sets up each epoch, and answers each task."""
 
 import gc
 import os
@@ -7,55 +7,51 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from loaderpool._batch import INLINE, PackedError, SlabAllocator, decode, encode
+from loaderpool._batch import PackedError, SlabAllocator, decode, encode
 from loaderpool._compat import frameworks
 from loaderpool._errors import add_note
 from loaderpool._native import process
-from loaderpool._native.answer import Answerer
 from loaderpool._native.board import Abandoned, Board
-from loaderpool._native.channel import Channel, Frame
-from loaderpool._native.indices import Indices
-from loaderpool._native.memory import Slab
-from loaderpool._protocol import EpochStart, Outcome, Phase, worker_info
+from loaderpool._native.channel import Channel
+from loaderpool._native.runner import TaskRunner
+from loaderpool._protocol import EpochStart, Message, Notes, Outcome, Phase, Request, SlabId, worker_info
 from loaderpool._random import generators
 
 from .fetcher import Fetcher
-from .frames import BEGIN, RAW_INDICES, SLAB, TASK
 from .handover import Handover
 from .review import Reviewer, inherit
 from .roles import make_fetcher
 from .settings import apply_to_framework
 from .stream import StreamEnded
 
-_CLEANUP_EVERY_NS = 10**8
-_TRIM_HEAP_EVERY_NS = 10 * 10**9
+_CLEANUP_EVERY, _TRIM_HEAP_EVERY = 0.1, 10.0  # seconds
 # Seconds without a task after which the heap goes back to the system, and further ones after which the slabs do.
 _HEAP_IDLE, _SLAB_IDLE = 2.0, 8.0
 
 
-class Worker(Answerer):
-    _fetcher: Fetcher | None
-
+class Worker:
     def __init__(self, handover: Handover, board: Board, channel: Channel) -> None:
         self._handover = handover
         self._board = board
         self._channel = channel
         self._slabs = SlabAllocator()
+        self._runner = TaskRunner(board, channel, self._slabs, encode, decode)
+        self._fetcher: Fetcher | None = None
         self._other_threads = 0.0
         self._started = False
         self._broken: bytes | None = None  # the error that answers every task
-        self._heap_trimmed = time.monotonic_ns()
+        self._next_cleanup, self._heap_trimmed = 0.0, time.monotonic()
 
     def serve(self) -> None:
         frameworks.watch_import(self._framework_imported)
-        while frames := self._receive():
-            for frame in frames:
-                if frame.kind == TASK:
-                    self._answer(frame) if self._broken is None else self._refuse(frame)
-                elif frame.kind == BEGIN:
-                    self._begin(pickle.loads(frame.body))
-                elif frame.kind == SLAB and frame.descriptor is not None:
-                    self._slabs.adopt(frame.words[0], frame.descriptor)
+        while messages := self._receive():
+            for message in messages:
+                if message.kind == Request.TASK:
+                    self._answer(message)
+                elif message.kind == Request.BEGIN:
+                    self._begin(pickle.loads(message.body))
+                elif message.descriptor is not None:
+                    self._slabs.adopt(message.slab, message.descriptor)
                 if self._board.stop and self._started:
                     return
 
@@ -63,10 +59,10 @@ class Worker(Answerer):
         if self._fetcher is not None:
             self._fetcher.close()
 
-    def _receive(self) -> list[Frame]:
+    def _receive(self) -> list[Message]:
         for seconds, give_back in (_HEAP_IDLE, process.trim_heap), (_SLAB_IDLE, self._slabs.rest):
-            if (frames := self._channel.receive(seconds=seconds)) or self._channel.ended:
-                return frames
+            if (messages := self._channel.receive(seconds=seconds)) or self._channel.ended:
+                return messages
             give_back()
         return self._channel.receive()
 
@@ -146,40 +142,50 @@ class Worker(Answerer):
             self._enter_framework()
             self._fetcher.seed_framework()
 
-    def _refuse(self, frame: Frame) -> None:
-        self._channel.send(Outcome.BROKEN, (*frame.words[:2], INLINE, 0, 0, 0, 0, 0, 0), self._broken or b"")
+    def _answer(self, request: Message) -> None:
+        fetcher, runner = self._fetcher, self._runner
+        if self._broken is not None or fetcher is None:
+            return self._channel.send(request.answer(Outcome.BROKEN, self._broken or b""))
+        try:
+            answer = runner.make(request, fetcher)
+        except Abandoned:
+            runner.give_up()
+            fetcher.take_fetch_ns()
+            fetcher.notes, self._board.phase = None, Phase.IDLE
+            return
+        except BaseException as error:
+            answer = request.answer(*self._pack_error(error, fetcher))
+            runner.give_up()
+        is_outsize = answer.slab == SlabId.SINGLE_USE
+        if cleans_up := is_outsize or time.monotonic() > self._next_cleanup:
+            self._note_other_threads(fetcher)
+        if fetcher.notes is not None:
+            answer.notes, fetcher.notes = _pack_notes(fetcher.notes), None
+        runner.send(answer, fetcher.take_fetch_ns())
+        if cleans_up:
+            self._clean_up(is_outsize)
 
-    _encode = staticmethod(encode)
-
-    def _unpack(self, frame: Frame, size: int) -> Any:
-        message: bytes | Slab = frame.body
-        if frame.descriptor is not None:
-            message = Slab(frame.descriptor)
-            frame.descriptor.close()
-        return Indices(bytes(memoryview(message))) if size == RAW_INDICES else decode(message, size)
-
-    def _on_error(self, error: BaseException) -> tuple[int, bytes]:
-        if isinstance(error, SystemExit) or self._fetcher is None:
+    def _pack_error(self, error: BaseException, fetcher: Fetcher) -> tuple[int, bytes]:
+        if isinstance(error, SystemExit):
             raise error
         self._board.check_owner()
         if isinstance(error, StreamEnded):
             return Outcome.ENDED, b""
-        return Outcome.FAILED, pickle.dumps(PackedError(self._fetcher.annotate(error)))
+        return Outcome.FAILED, pickle.dumps(PackedError(fetcher.annotate(error)))
 
-    def _pack_notes(self) -> bytes:
-        assert self._fetcher is not None and self._fetcher.notes is not None
-        notes, self._fetcher.notes = self._fetcher.notes, None
-        skipped: Any = {offset: PackedError(error) for offset, error in notes.skipped.items()}
-        return pickle.dumps(replace(notes, skipped=skipped) if skipped else notes)
-
-    def _before_cleanup(self) -> None:
+    def _note_other_threads(self, fetcher: Fetcher) -> None:
         before, self._other_threads = self._other_threads, time.process_time() - time.thread_time()
-        if self._fetcher is not None and self._other_threads - before > 0.001:
-            self._fetcher.note().other_threads = self._other_threads - before
+        if self._other_threads - before > 0.001:
+            fetcher.note().other_threads = self._other_threads - before
 
-    def _do_cleanup(self, after_outsize_batch: bool) -> None:
-        now = time.monotonic_ns()
-        self._next_cleanup = now + _CLEANUP_EVERY_NS
-        if after_outsize_batch or now - self._heap_trimmed > _TRIM_HEAP_EVERY_NS:
+    def _clean_up(self, after_outsize_batch: bool) -> None:
+        now = time.monotonic()
+        self._next_cleanup = now + _CLEANUP_EVERY
+        if after_outsize_batch or now - self._heap_trimmed > _TRIM_HEAP_EVERY:
             self._heap_trimmed = now
             process.trim_heap()
+
+
+def _pack_notes(notes: Notes) -> bytes:
+    skipped: Any = {offset: PackedError(error) for offset, error in notes.skipped.items()}
+    return pickle.dumps(replace(notes, skipped=skipped) if skipped else notes)

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,13 @@ from typing import Any
 import ray
 
 from loaderpool._errors import add_note, batch_of, ignoring
+from loaderpool._native.link import Link
 from loaderpool._native.memory import Copy
-from loaderpool._pools import Exit, Reading, Sent, WorkerStatus, log_stopped, shutdown
-from loaderpool._protocol import Role
-from loaderpool._worker import frames
+from loaderpool._pools import Exit, Reading, WorkerStatus, log_stopped, shutdown
+from loaderpool._protocol import Message, Request, Role
 
 from ._bundles import BundleSize
-from ._host import NOT_STARTED, Answer, Bundle, Message, Stored
+from ._host import NOT_STARTED, Bundle, Stored
 from ._shell import make_shell
 
 _CALLS_AHEAD = 2  # one for the worker to work on, and one on its way
@@ -46,7 +46,7 @@ class Shared:
     make_actor: Callable[[], Any]
     dataset: Any  # its reference in Ray's store
     environment: dict[str, str]
-    deliver: Callable[["Actor", Answer | Exception | Exit], None]
+    deliver: Callable[["Actor", Message | Exception | Exit], None]
     bundle: BundleSize = field(default_factory=BundleSize)
     nodes: defaultdict[str, Node] = field(default_factory=lambda: defaultdict(Node))
 
@@ -54,9 +54,8 @@ class Shared:
 class Actor:
     """Delivers the worker's answers in order, then last of all its Exit, or the error that keeps it from working."""
 
-    def __init__(self, worker: int, role: Role, shared: Shared) -> None:
-        self.worker, self._role, self._shared = worker, role, shared
-        self.unanswered: deque[Sent] = deque()  # kept by the pool
+    def __init__(self, link: Link, role: Role, shared: Shared) -> None:
+        self.link, self._role, self._shared = link, role, shared
         self.exit: Exit | None = None
         self.node = ""
         self.pid = 0
@@ -65,7 +64,7 @@ class Actor:
         self._steps = 0  # of its start, and its answers
         self._activity: str | None = "waiting for the cluster to start it"
         self._outbox: list[Message] = []
-        self._last_kind = frames.BEGIN
+        self._last_kind = Request.BEGIN
         self._sent = self._calls = 0  # messages so far, and calls that haven't returned
         self._answers: asyncio.Queue[tuple[int, Future[Bundle]] | None] = asyncio.Queue()  # None after the last
         self._life: asyncio.Task[None] | None = None
@@ -73,7 +72,8 @@ class Actor:
 
     def status(self) -> WorkerStatus:
         """As last seen. It may be called on any thread."""
-        status = WorkerStatus.of(self.worker, self.pid, self._role, self._reading, self.unanswered, node=self.node)
+        seen = self._role, self._reading, self.link.unanswered
+        status = WorkerStatus.of(self.link.worker, self.pid, *seen, node=self.node)
         return replace(status, steps=status.steps + self._steps, activity=self._activity or status.activity)
 
     def _ask(self, method: str, *arguments: Any) -> "Future[Any]":
@@ -89,8 +89,8 @@ class Actor:
 
     def send(self, message: Message) -> None:
         # Calls with abandoned tasks return only once a later task is answered, so an epoch's first mustn't wait.
-        is_task, follows_task = message[0] == frames.TASK, self._last_kind == frames.TASK
-        self._last_kind = message[0]
+        is_task, follows_task = message.kind == Request.TASK, self._last_kind == Request.TASK
+        self._last_kind = message.kind
         self._outbox.append(message)
         self._send_if_due(not (is_task and follows_task))
 
@@ -132,7 +132,7 @@ class Actor:
         async with node.turn:
             node.copies.append(await self._call("fetch_dataset", node.copies, [self._shared.dataset]))
         self._step(None)
-        self.pid = await self._call("start", self.worker, self._role, self._shared.environment)
+        self.pid = await self._call("start", self.link.worker, self._role, self._shared.environment)
 
     def _step(self, activity: str | None) -> None:
         self._steps, self._activity = self._steps + 1, activity
@@ -166,15 +166,17 @@ class Actor:
         rest = (position, self._ask("gather", position)) if more and self._handle is not None else None
         self._calls -= not more
         self._send_if_due()
-        for kind, words, body, notes in answers if self._handle is not None else ():  # nothing may follow its end
+        for answer in answers if self._handle is not None else ():  # nothing may follow its end
             self._steps += 1
-            self._shared.deliver(self, (kind, words, body if isinstance(body, bytes) else Copy(body), notes))
+            if not isinstance(answer.body, bytes):
+                answer.body = Copy(answer.body)
+            self._shared.deliver(self, answer)
         return rest
 
     def _lose_sight(self) -> None:
         """Its board is gone, and so may be batches that it had finished."""
         if self.pid:
-            owed = [batch_of(task.names) for _, task in list(self.unanswered)]
+            owed = [batch_of(task.names) for _, task in list(self.link.unanswered)]
             self._reading, self._activity = NOT_STARTED, f"before it had delivered {owed[0]}" if owed else "while idle"
 
     def _end(self, end: Exception | Exit) -> None:

@@ -1,4 +1,4 @@
-"""What an actor does: it runs an ordinary worker as its child, and passes frames on without opening them.
+"""What an actor does: it runs an ordinary worker as its child, and passes messages on without opening them.
 
 The actor has threads of Ray's, so it can't fork. It doesn't load samples itself, because then a crash would take all
 knowledge of the sample with it, and a stuck sample would keep it from answering.
@@ -17,24 +17,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderpool._batch import INLINE, WorkerSlabs
+from loaderpool._batch import WorkerSlabs
 from loaderpool._errors import explain_limit
-from loaderpool._native.channel import Frame
 from loaderpool._native.descriptor import Descriptor
 from loaderpool._pools import Exit, Reading, Shutdown, WorkerProcess
-from loaderpool._protocol import Outcome, Phase, Role
-from loaderpool._worker import StoredSpec, frames, store
+from loaderpool._protocol import Message, Phase, Request, Role
+from loaderpool._worker import StoredSpec, store
 
 from ._bundles import LONGEST_HOLD, MOST_BYTES
 from ._environment import take_environment
 
-ABANDON = 0  # a kind of message that is for the host itself. Its word is the oldest generation that is still wanted
 NOT_STARTED: Reading = (Phase.STARTING, (0, 0), 0, [])
 _CHECK_EVERY = 0.1  # seconds between looks at the worker, whose own children may keep its socket open
 
-Message = tuple[int, tuple[int, ...], bytes, bytes]  # a frame's kind, words, body and notes
-Answer = tuple[int, tuple[int, ...], Any, bytes]  # the same, but a large body is an array
-Bundle = tuple[list[Answer], bool]  # and whether the call owes more
+Bundle = tuple[list[Message], bool]  # answers, whose large bodies are arrays, and whether the call owes more
 
 
 class Stored(NamedTuple):
@@ -68,10 +64,10 @@ class Host:
         self._processes: list[WorkerProcess] = []
         self._shutdown = _Shutdown(self._processes, self._stop_reading, lambda ended: None)
         self._slabs = WorkerSlabs()
-        self._early: dict[int, tuple[Message, asyncio.Future[Answer | None]]] = {}  # by position
+        self._early: dict[int, tuple[Message, asyncio.Future[Message | None]]] = {}  # by position
         self._position = 0
-        self._unanswered: deque[tuple[tuple[int, ...], asyncio.Future[Answer | None]]] = deque()
-        self._owed: dict[int, deque[asyncio.Future[Answer | None]]] = {}  # by each call's first position
+        self._unanswered: deque[tuple[tuple[int, int], asyncio.Future[Message | None]]] = deque()
+        self._owed: dict[int, deque[asyncio.Future[Message | None]]] = {}  # by each call's first position
         self._hung_up = asyncio.Event()
         self._error: Exception | None = None
 
@@ -91,7 +87,7 @@ class Host:
 
     async def start(self, worker: int, role: Role, environment: dict[str, str]) -> int:
         take_environment(environment)
-        process, spec = WorkerProcess(worker, role), StoredSpec.of(worker, role, self._dataset, self._sizes)
+        process, spec = WorkerProcess(worker, role, deque()), StoredSpec.of(worker, role, self._dataset, self._sizes)
         self._processes.append(process)
         rays_main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
@@ -113,7 +109,7 @@ class Host:
 
     async def gather(self, position: int) -> Bundle:
         """The next answers that a `relay` owes: all, unless they turn out too large or too slow for one bundle."""
-        owed, answers, size, deadline = self._owed[position], list[Answer](), 0, 0.0
+        owed, answers, size, deadline = self._owed[position], list[Message](), 0, 0.0
         while owed and size < MOST_BYTES:
             if not owed[0].done():
                 await asyncio.wait([owed[0]], timeout=deadline - self._loop.time() if answers else None)
@@ -122,7 +118,7 @@ class Host:
             if (answer := owed.popleft().result()) is not None:
                 deadline = deadline or self._loop.time() + LONGEST_HOLD
                 answers.append(answer)
-                size += len(answer[2])
+                size += len(answer.body)
         if not owed:
             del self._owed[position]
         return answers, bool(owed)
@@ -133,14 +129,14 @@ class Host:
         if (process := self._process) is None:
             return
         while self._position in self._early:
-            (kind, words, body, notes), answer = self._early.pop(self._position)
+            message, answer = self._early.pop(self._position)
             self._position += 1
-            if kind == ABANDON:
-                process.board.abandon_before(words[0])
+            if message.kind == Request.ABANDON:
+                process.board.abandon_before(message.generation)
             else:
-                process.channel.send(kind, words, body, notes)
-            if kind == frames.TASK:
-                self._unanswered.append((words[:2], answer))
+                process.channel.send(message)
+            if message.kind == Request.TASK:
+                self._unanswered.append(((message.generation, message.number), answer))
             else:
                 answer.set_result(None)
         if process.channel.backlog:
@@ -167,24 +163,15 @@ class Host:
             self._loop.remove_writer(process.channel.socket.fd)
 
     def _read(self, process: WorkerProcess, last: bool = False) -> None:
-        for frame in process.channel.receive(drain=last):
-            answer = frame.kind, frame.words, self._body_of(frame), frame.notes
-            while (oldest := self._unanswered.popleft())[0] != frame.words[:2]:
+        for answer in process.channel.receive(drain=last):
+            self._slabs.receive(answer)
+            if answer.descriptor is not None:  # the slab is free again once Ray has copied the array into its store
+                answer.body, answer.descriptor = np.frombuffer(answer.body, np.uint8), None
+            while (oldest := self._unanswered.popleft())[0] != (answer.generation, answer.number):
                 oldest[1].set_result(None)
             oldest[1].set_result(answer)
         if last or process.channel.ended:
             self._stop_reading()
-
-    def _body_of(self, frame: Frame) -> Any:
-        """The slab is free again once Ray has copied the array into its store."""
-        _, _, slab, size, _, trimmed = frame.words[:6]
-        body: Any = frame.body
-        if frame.kind == Outcome.BATCH and slab != INLINE:
-            body = self._slabs.lease(slab, frame.descriptor, size)[0]
-            body = np.frombuffer(body, np.uint8)
-        if trimmed:
-            self._slabs.sweep()
-        return body
 
     def _stop_reading(self) -> None:
         if self._process is not None and not self._hung_up.is_set():

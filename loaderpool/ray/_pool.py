@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import pickle
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,15 +12,14 @@ import ray
 
 from loaderpool._batch import decode, encode
 from loaderpool._errors import add_note, log_warning
-from loaderpool._native.indices import Indices
+from loaderpool._native.link import Link
 from loaderpool._native.mailbox import Mailbox
-from loaderpool._pools import BUDGET_PER_WORKER, MOST_GATHERED, Exit, Inbox, MessagePool, WorkerStatus
-from loaderpool._protocol import EpochStart, Outcome, Reply, Role, Task, WorkerSpec
-from loaderpool._worker import Parcel, frames
+from loaderpool._pools import BUDGET_PER_WORKER, MOST_GATHERED, Exit, MessagePool, WorkerStatus
+from loaderpool._protocol import EpochStart, Message, Outcome, Reply, Request, Role, WorkerSpec
+from loaderpool._worker import Parcel
 
 from ._actor import Actor, Shared, check_connected
 from ._environment import environment_for_workers
-from ._host import ABANDON, Answer
 from ._room import explain_wait, needs_of
 from ._thread import RayThread
 
@@ -31,27 +29,13 @@ _STACK_WAIT = 2.0
 _ALL_AT_ONCE = 1_000_000  # a task is a call that lasts until it is answered, and may come before those ahead of it
 
 
-class _RemoteReply(Reply):
-    message: Any = None
-    size = 0
-
-    def open(self) -> Any:
-        if self.message is not None:
-            self.value, self.message = decode(self.message, self.size, lend=True), None
-        return self.value
-
-    def fail(self, error: BaseException | None) -> None:
-        self.message = None
-        super().fail(error)
-
-
 class RayPool(MessagePool):
-    """Keeps the account of tasks and replies. Each worker's `Actor` does the talking, on a thread."""
+    """Each worker's `Actor` does the talking, on a thread."""
 
     extra_tasks = 1  # for the one that is on its way. It grows with the bundles
 
     def __init__(self, shell: Any, options: dict[str, Any]) -> None:
-        self._generation, self._held, self._dead = 0, [], set()
+        super().__init__()
         self._make_actor = shell.options(**options, max_concurrency=_ALL_AT_ONCE).remote
         self._needs = needs_of(options)
         self._lacking = ""
@@ -59,10 +43,6 @@ class RayPool(MessagePool):
         self._arrived = Mailbox()  # each an actor, and what it has delivered
         self._thread: RayThread | None = None
         self._error: Exception | None = None  # that has broken the pool
-
-    @property
-    def inbox(self) -> Inbox:
-        return self
 
     def start(self, specs: Sequence[WorkerSpec]) -> None:
         self.budget = specs[0].options.num_workers * BUDGET_PER_WORKER
@@ -73,7 +53,7 @@ class RayPool(MessagePool):
         for spec in specs:
             self._launch(spec)
 
-    def _deliver(self, actor: Actor | None, what: Answer | Exception | Exit) -> None:
+    def _deliver(self, actor: Actor | None, what: Message | Exception | Exit) -> None:
         if not self.closed:
             self._arrived.put((actor, what))
 
@@ -86,8 +66,12 @@ class RayPool(MessagePool):
         action(*arguments)
 
     def _launch(self, spec: WorkerSpec) -> None:
-        self._actors[spec.id : spec.id + 1] = [actor := Actor(spec.id, spec.role, self._shared)]
+        worker, cost = spec.id, self.budget // MOST_GATHERED
+        actor = Actor(Link(worker, encode, decode, lambda: True, cost, cost), spec.role, self._shared)
+        self._actors[worker : worker + 1], self._links[worker : worker + 1] = [actor], [actor.link]
         self._soon(actor.start)
+
+    _start_in_place_of_dead = _launch
 
     async def _supervise(self, stopping: asyncio.Event) -> None:
         since = time.monotonic()
@@ -113,20 +97,13 @@ class RayPool(MessagePool):
             self._shared.dataset = None
 
     def _tell(self, worker: int, start: EpochStart) -> None:
-        self._soon(self._actors[worker].send, (frames.BEGIN, (), self._parcel.message_for(start), b""))
+        self._send(worker, Message(Request.BEGIN, body=self._parcel.pack_start(start)))
 
     def _abandon_earlier(self, worker: int) -> None:
-        self._soon(self._actors[worker].send, (ABANDON, (self._generation,), b"", b""))
+        self._send(worker, Message(Request.ABANDON, generation=self._generation))
 
-    def submit(self, worker: int, task: Task) -> None:
-        self._send(worker, task, self._generation)
-
-    def _send(self, worker: int, task: Task, generation: int) -> None:
-        body, size = _pack(task.indices)
-        words = generation, task.number, task.place, task.one_by_one, task.wants_snapshot, size
-        omit = pickle.dumps(dict.fromkeys(task.omit)) if task.omit else b""
-        self._actors[worker].unanswered.append((generation, task))
-        self._soon(self._actors[worker].send, (frames.TASK, words, body, omit))
+    def _send(self, worker: int, message: Message) -> None:
+        self._soon(self._actors[worker].send, message)
 
     def wait(self, seconds: float) -> list[Any]:
         return self._arrived.wait(seconds)
@@ -134,43 +111,29 @@ class RayPool(MessagePool):
     def wake(self) -> None:
         self._arrived.wake()
 
-    def collect(self, ready: list[Any]) -> list[Reply]:
-        replies, self._held = self._held, []
+    def _receive(self, ready: list[Any]) -> list[Reply]:
+        replies = []
         for actor, what in self._arrived.collect(ready):
-            if isinstance(what, Exit):
-                check_connected()  # or else that is why it has ended
             if isinstance(what, Exception):
                 self._error = self._error or what
             elif isinstance(what, Exit):
+                check_connected()  # or else that is why it has ended
                 actor.exit = what
-                self._on_death(actor.worker, list(actor.unanswered), replies)
-            elif (generation := what[1][0]) == self._generation:
-                replies.append(self._read(actor, what))
+                replies.append(actor.link.death())
             else:
-                self._on_other_epoch(generation, self._read(actor, what))
+                replies.append(self._read(actor, what))
         if self._error is not None:  # each time, since a break may drop the reply
             replies.append(broken := Reply(0, Outcome.BROKEN))
-            broken.value = self._error
+            broken.generation, broken.value = self._generation, self._error
         return replies
 
-    def _read(self, actor: Actor, answer: Answer) -> Reply:
-        outcome, (generation, number, _, size, samples, _, *times), body, notes = answer
-        reply = _RemoteReply(actor.worker, outcome, number)
-        reply.samples, reply.cost = samples, max(size, self.budget // MOST_GATHERED)
-        reply.busy_ns, reply.fetch_ns, reply.load_ns = times
-        reply.notes = pickle.loads(notes) if notes else None
-        if outcome == Outcome.BATCH:
-            reply.message, reply.size = body, size
-            if self._may_bundle:
-                self._shared.bundle.note(size, reply.busy_ns)
-                self.extra_tasks = 3 * self._shared.bundle.tasks - 2  # two bundles at the worker, and one gathering
-        elif body:
-            reply.value = pickle.loads(body)
+    def _read(self, actor: Actor, answer: Message) -> Reply:
+        reply = actor.link.reply_from(answer)
+        if reply.value is not None:  # an error, since a batch is still encoded
             add_note(reply.value, f"The worker runs on {actor.node}.")
-        while actor.unanswered:
-            sent_in, task = actor.unanswered.popleft()
-            if (sent_in, task.number) == (generation, number):
-                break
+        elif reply.outcome == Outcome.BATCH and self._may_bundle:
+            self._shared.bundle.note(answer.size, answer.busy_ns)
+            self.extra_tasks = 3 * self._shared.bundle.tasks - 2  # two bundles at the worker, and one gathering
         return reply
 
     def inspect(self, worker: int) -> WorkerStatus:
@@ -194,25 +157,12 @@ class RayPool(MessagePool):
         self._soon(self._actors[worker].kill)
         return True
 
-    def replace(self, spec: WorkerSpec, start: EpochStart) -> None:
-        lost = list(self._actors[spec.id].unanswered)
-        self._launch(spec)
-        self._send_again(spec.id, start, lost)
-
     def close(self, wait: bool = True) -> None:
-        self.closed, self._early_replies, self._held, self._error = True, (), [], None
+        self._stop_reading()
+        self._error = None
         self._arrived.collect([])
         self.wake()
         if self._thread is not None:
             self._thread.stop()
             if wait:
                 self._thread.join()
-
-
-def _pack(indices: Any) -> tuple[bytes, int]:
-    if isinstance(indices, _RemoteReply):  # a Feed's items, which go on as the feeder packed them
-        return bytes(indices.message), indices.size
-    if isinstance(indices, Indices):
-        return indices.data, frames.RAW_INDICES
-    body = b"" if indices is None else encode(indices, "indices").to_bytes()
-    return body, len(body)

@@ -1,6 +1,7 @@
 """The channel and the span decoder, on whole, cut and corrupt input."""
 
 import os
+import pickle
 import random
 import socket
 
@@ -12,6 +13,7 @@ from loaderpool._batch import codec
 from loaderpool._native.channel import Channel, FrameError, wait
 from loaderpool._native.descriptor import Descriptor, memory_file, socket_pair
 from loaderpool._native.memory import BUSY, FREE, Lease, Slab, Tally
+from loaderpool._native.messages import Message
 from loaderpool._native.spans import Reader
 
 
@@ -19,18 +21,31 @@ def channels():
     return [Channel(end, blocking=False) for end in socket_pair()]
 
 
-def fields(frame):
-    return frame.kind, frame.words, frame.body, frame.notes
+NUMBERS = [name for name in dir(Message) if type(getattr(Message(0), name)) is int]
+
+
+def fields(message):
+    return {name: getattr(message, name) for name in [*NUMBERS, "body", "notes"]}
+
+
+def message_with(values, descriptor=None):
+    message = Message(0, descriptor=descriptor)
+    for name, value in values.items():
+        setattr(message, name, value)
+    return message
 
 
 def random_frames(rng, count, largest):
-    def blob():
-        return rng.randbytes(rng.choice([0, 10, largest]))
-
     return [
-        (rng.randrange(9), tuple(rng.getrandbits(63) for _ in range(rng.randrange(8))), blob(), blob())
+        {name: rng.getrandbits(63) for name in NUMBERS}
+        | {name: rng.randbytes(rng.choice([0, 10, largest])) for name in ("body", "notes")}
         for _ in range(count)
     ]
+
+
+def test_pickle_carries_every_field_of_a_message():
+    (values,) = random_frames(random.Random(0), 1, 100)
+    assert "load_ns" in values and fields(pickle.loads(pickle.dumps(message_with(values)))) == values
 
 
 def test_frames_and_descriptors_stay_together_through_a_full_socket():
@@ -39,7 +54,7 @@ def test_frames_and_descriptors_stay_together_through_a_full_socket():
     for frame in sent:
         file = memory_file(b"test") if rng.random() < 0.5 else None
         inodes.append(file and os.fstat(file.fd).st_ino)
-        sender.send(*frame, file)
+        sender.send(message_with(frame, file))
         if file:
             file.close()
     assert sender.backlog
@@ -73,7 +88,7 @@ def test_a_descriptor_that_another_thread_closes_in_a_wait_is_not_ready(reused):
 def wire_bytes(frames):
     sender, receiver = channels()
     for frame in frames:
-        sender.send(*frame)
+        sender.send(message_with(frame))
     return os.read(receiver.socket.fd, 10**6)
 
 
@@ -99,7 +114,7 @@ def test_the_frame_reader_on_cut_and_corrupt_input():
         assert feed(data, rng) == frames
         prefix = feed(data[: rng.randrange(len(data))], rng)
         assert prefix == frames[: len(prefix)] and len(prefix) < 4
-        header, damaged = len(wire_bytes([(0, ())])), bytearray(data)
+        header, damaged = len(wire_bytes([{}])), bytearray(data)
         damaged[len(wire_bytes(frames[:1])) + rng.randrange(header)] ^= 1 << rng.randrange(8)
         with pytest.raises(FrameError):
             feed(bytes(damaged), rng)

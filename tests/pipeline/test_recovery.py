@@ -180,6 +180,6 @@ def test_a_death_that_no_epoch_has_read_is_reported_once_to_the_next_that_does()
     with Loader(Made(4), 2, num_workers=1, persistent_workers=True, max_restarts=1, pin_memory=True) as loader:
         next(iterator := iter(loader))
         os.kill(worker_pids(iterator)[0], signal.SIGKILL)
-        wait_until(lambda: iterator._pipeline.pool._dead)
+        wait_until(lambda: iterator._pipeline.pool._links[0].is_dead)
         iter(loader), iter(loader)
         assert flat(loader) == [0, 1, 2, 3] and loader.stats().restarts == 1

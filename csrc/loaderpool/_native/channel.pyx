@@ -1,6 +1,5 @@
-"""Frames over a Unix stream socket, each with at most one descriptor, and waiting for them."""
+"""Messages over a Unix stream socket, each with at most one descriptor, and waiting for them."""
 
-cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EAGAIN, EBADF, ECONNRESET, EINTR, EPIPE, errno
@@ -11,6 +10,7 @@ from libc.string cimport memcpy, memmove
 from posix.uio cimport iovec
 
 from loaderpool._native.descriptor cimport Descriptor, fail
+from loaderpool._native.messages cimport WORDS, Message
 
 from collections import deque
 
@@ -31,12 +31,11 @@ cdef extern from "fdpass.h" nogil:
     ssize_t lp_receive(int socket, char *into, size_t size, int *fd)
 
 cdef enum:
-    MAX_WORDS = 9
     READ_SIZE = 65536
 
 cdef struct Header:
-    int64_t kind, has_descriptor, body_size, notes_size, word_count
-    int64_t[MAX_WORDS] words
+    int64_t has_descriptor, body_size, notes_size
+    int64_t[WORDS] words
     uint64_t check
 
 cdef int64_t MAX_PART = <int64_t>1 << 48
@@ -54,24 +53,7 @@ cdef uint64_t checksum(const Header *header) noexcept:
     return total
 
 
-@cython.freelist(16)
-@cython.no_gc
-cdef class Frame:
-    cdef readonly int64_t kind
-    cdef readonly tuple words
-    cdef readonly bytes body, notes
-    cdef readonly Descriptor descriptor
-
-
 cdef class Channel:
-    cdef readonly Descriptor socket
-    cdef readonly bint ended
-    cdef bint blocking
-    cdef char *inbox
-    cdef size_t capacity, start, stop
-    cdef object arrived  # descriptors whose frames aren't whole yet
-    cdef object outbox  # [bytes, how many were sent, descriptor]
-
     def __cinit__(self, Descriptor socket not None, bint blocking):
         self.socket, self.blocking = socket, blocking
         self.arrived, self.outbox = deque(), deque()
@@ -83,21 +65,18 @@ cdef class Channel:
     def backlog(self):
         return len(self.outbox) > 0
 
-    def send(
-        self, int64_t kind, tuple words not None, bytes body not None=b"", bytes notes not None=b"",
-        Descriptor descriptor=None,
-    ):
+    cpdef send(self, Message message):
         cdef Header header
         cdef iovec[3] parts
-        cdef ssize_t i, sent = 0
-        if len(words) > MAX_WORDS:
-            raise ValueError(f"a frame holds at most {MAX_WORDS} words")
+        cdef ssize_t sent = 0
+        if message is None or message.body is None or message.notes is None:
+            raise TypeError("only a message of bytes can be sent")
+        cdef bytes body = message.body, notes = message.notes
+        cdef Descriptor descriptor = message.descriptor
         if descriptor is not None and not descriptor.intact():
             fail("sendmsg", EBADF)
-        header.kind, header.has_descriptor, header.word_count = kind, descriptor is not None, len(words)
-        header.body_size, header.notes_size = len(body), len(notes)
-        for i in range(MAX_WORDS):
-            header.words[i] = words[i] if i < len(words) else 0
+        header.has_descriptor, header.body_size, header.notes_size = descriptor is not None, len(body), len(notes)
+        memcpy(header.words, &message.kind, sizeof(header.words))
         header.check = checksum(&header)
         parts[0].iov_base, parts[0].iov_len = &header, sizeof(Header)
         parts[1].iov_base, parts[1].iov_len = <char *>body, len(body)
@@ -144,7 +123,7 @@ cdef class Channel:
             if reason == EAGAIN:
                 return 0
             if reason == EPIPE or reason == ECONNRESET:
-                # Nobody is listening. The reading side reports that, after any frames still queued.
+                # Nobody is listening. The reading side reports that, after any messages still queued.
                 sent = 0
                 for i in range(count):
                     sent += parts[i].iov_len
@@ -154,20 +133,20 @@ cdef class Channel:
             if self.blocking:
                 PyErr_CheckSignals()
 
-    def receive(self, bint drain=False, double seconds=-1):
-        cdef list frames = []
+    cpdef list receive(self, bint drain=False, double seconds=-1):
+        cdef list messages = []
         cdef ssize_t got
         while not self.ended:
             if self.blocking and not self.await_input(seconds):
                 break
             got = self.read()
-            self.parse(frames)
+            self.parse(messages)
             if self.blocking:
-                if frames:
+                if messages:
                     break
             elif got == 0 or (got < READ_SIZE // 2 and not drain):
                 break
-        return frames
+        return messages
 
     cdef bint await_input(self, double seconds) except -1:
         # A thread asleep in recvmsg is also woken, in vain, whenever the peer reads what it sent.
@@ -218,9 +197,9 @@ cdef class Channel:
             self.inbox, self.capacity = inbox, capacity
         return 0
 
-    cdef int parse(self, list frames) except -1:
+    cdef int parse(self, list messages) except -1:
         cdef Header header
-        cdef Frame frame
+        cdef Message message
         cdef char *body
         cdef size_t size
         while self.stop - self.start >= sizeof(Header):
@@ -229,7 +208,6 @@ cdef class Channel:
                 header.check == checksum(&header)
                 and 0 <= header.body_size < MAX_PART
                 and 0 <= header.notes_size < MAX_PART
-                and 0 <= header.word_count <= MAX_WORDS
                 and (not header.has_descriptor or self.arrived)
             ):
                 raise FrameError("A loaderpool socket held a damaged frame. Did other code write to its descriptor?")
@@ -237,14 +215,13 @@ cdef class Channel:
             if self.stop - self.start < size:
                 break
             body = self.inbox + self.start + sizeof(Header)
-            frame = Frame.__new__(Frame)
-            frame.kind = header.kind
-            frame.words = tuple([header.words[i] for i in range(header.word_count)])
-            frame.body = PyBytes_FromStringAndSize(body, header.body_size)
-            frame.notes = PyBytes_FromStringAndSize(body + header.body_size, header.notes_size)
+            message = Message.__new__(Message)
+            memcpy(&message.kind, header.words, sizeof(header.words))
+            message.body = PyBytes_FromStringAndSize(body, header.body_size)
+            message.notes = PyBytes_FromStringAndSize(body + header.body_size, header.notes_size)
             if header.has_descriptor:
-                frame.descriptor = self.arrived.popleft()
-            frames.append(frame)
+                message.descriptor = self.arrived.popleft()
+            messages.append(message)
             self.start += size
         return 0
 

@@ -1,17 +1,15 @@
 from libc.stdint cimport int64_t
 
-# The same numbers as Outcome in loaderpool/_common/tasks.py.
-cdef enum:
-    BATCH, FAILED, BROKEN, ENDED, DIED
-
-# As in loaderpool/_batch/slab_allocator.py and loaderpool/_worker/frames.py.
-cdef enum:
-    INLINE = -1
-    RAW_INDICES = -1
+cdef enum:  # a reply's outcome
+    BATCH
+    FAILED  # this batch raised
+    BROKEN  # the worker can make no batch at all
+    ENDED  # its stream has no more
+    DIED  # the answer to no task: the worker is gone
 
 cdef class Reply:
     cdef public int worker, outcome
-    cdef public int64_t number, samples, cost, busy_ns, fetch_ns, load_ns
+    cdef public int64_t generation, number, samples, cost, busy_ns, fetch_ns, load_ns
     cdef public object notes, value
     cpdef open(self)
     cpdef fail(self, error)

@@ -3,6 +3,9 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+# The same numbers, for Python.
+Outcome = type("Outcome", (), {"BATCH": BATCH, "FAILED": FAILED, "BROKEN": BROKEN, "ENDED": ENDED, "DIED": DIED})
+
 
 cdef class Reply:
     def __init__(self, int worker, int outcome, int64_t number=0):

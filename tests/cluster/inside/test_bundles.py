@@ -12,6 +12,7 @@ from nodes import stored_bytes
 from support import At, Made, eventually, segfault
 
 from loaderpool import Loader, WorkerDiedError
+from loaderpool._protocol import Message, Outcome
 from loaderpool.ray import RayCluster
 from loaderpool.ray._actor import Actor
 from loaderpool.ray._bundles import MOST_BYTES
@@ -41,7 +42,7 @@ def test_batches_that_turn_large_are_neither_bundled_nor_read_far_ahead(tmp_path
     replies, ask = [], Actor._ask
 
     def measure(future):
-        replies.append(sum(words[3] for _, words, _, _ in future.result()[0]))
+        replies.append(sum(answer.size for answer in future.result()[0]))
 
     def measuring(actor, method, *arguments):
         future = ask(actor, method, *arguments)
@@ -66,7 +67,7 @@ def test_a_full_part_waits_for_no_later_batch(monkeypatch):
         host, loop = Host(), asyncio.get_running_loop()
         host._owed[0] = owed = collections.deque(loop.create_future() for _ in range(3))
         for future in owed[0], owed[1]:
-            future.set_result((0, (), bytes(MOST_BYTES // 2), b""))
+            future.set_result(Message(Outcome.BATCH, body=bytes(MOST_BYTES // 2)))
         try:
             return await asyncio.wait_for(host.gather(0), 20)
         finally:
