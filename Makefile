@@ -1,6 +1,7 @@
 # Each target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
-NATIVE := setup.py pyproject.toml $(wildcard csrc/*.[ch] csrc/loaderpool/_native/*)
+NATIVE := setup.py pyproject.toml $(wildcard csrc/*.[ch] csrc/loaderpool/_native/* loaderpool/*/*.pxd)
+NATIVE += $(addprefix loaderpool/,_pipeline/iterator.py _pipeline/pipeline.py _worker/fetcher.py _worker/indexed.py)
 CORE := $(shell cat tests/without_torch.txt)
 FOR_TESTS := $(addprefix .venv/extra-,test frameworks demo) .venv/built
 PYTEST := .venv/bin/python -m pytest
@@ -41,7 +42,7 @@ test-all: lint $(FOR_TESTS)
 lint: .venv/extra-lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	PATH=".venv/bin:$$PATH" cython-lint csrc/loaderpool/_native/*.pyx csrc/loaderpool/_native/*.pxd
+	PATH=".venv/bin:$$PATH" cython-lint csrc/loaderpool/_native/*.pyx csrc/loaderpool/_native/*.pxd loaderpool/*/*.pxd
 	.venv/bin/mypy
 
 compat:
@@ -61,7 +62,7 @@ soak: .venv-demo/.demo
 	.venv-demo/bin/python -m bench.soak $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info loaderpool/_native/*.so
+	rm -rf .venv .venv-* build dist *.egg-info loaderpool/*/*.so
 
 .venv/pyvenv.cfg .venv-demo/pyvenv.cfg .venv-wheel/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

@@ -3,7 +3,9 @@
 import copy
 import os
 import sys
+import zlib
 from glob import glob
+from pathlib import Path
 
 from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -13,7 +15,6 @@ MODULES = {
     "board": [],
     "channel": ["fdpass"],
     "descriptor": ["fdpass", "process", "slab"],
-    "flow": [],
     "handlers": [],
     "indices": [],
     "inline": [],
@@ -23,7 +24,6 @@ MODULES = {
     "link": [],
     "locked": ["pinned"],
     "mailbox": [],
-    "maker": [],
     "memory": ["slab"],
     "messages": [],
     "outline": [],
@@ -32,14 +32,21 @@ MODULES = {
     "process": ["process", "signals"],
     "runner": [],
     "scheduler": [],
+    "sources": [],
     "spans": ["copy"],
     "stack": ["copy"],
     "tables": ["copy", "gather"],
     "tasks": [],
+    "totals": [],
     "tripwire": [],
     "unshare": ["copy"],
     "watches": ["copy"],
 }
+# Python files that are compiled too, with the types in the .pxd beside each.
+COMPILED = [
+    f"loaderpool/{name}.py"
+    for name in ("_pipeline/iterator", "_pipeline/pipeline", "_worker/fetcher", "_worker/indexed")
+]
 
 
 def extensions() -> list[Extension]:
@@ -51,21 +58,26 @@ def extensions() -> list[Extension]:
     if os.environ.get("LOADERPOOL_SANITIZE") == "1":
         sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         flags += ["-O1", "-g", "-fno-wrapv", "-fno-omit-frame-pointer"]
+    sources = {
+        f"loaderpool._native.{name}": [f"csrc/loaderpool/_native/{name}.pyx", *(f"csrc/{file}.c" for file in c_files)]
+        for name, c_files in MODULES.items()
+    } | {path.removesuffix(".py").replace("/", "."): [path] for path in COMPILED}
+    checksums = ",".join(f"{path}={zlib.crc32(Path(path).read_bytes())}" for path in COMPILED)
+    macros = [("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"), ("LP_COMPILED", f'"{checksums}"')]
     modules = [
         Extension(
-            f"loaderpool._native.{name}",
-            [f"csrc/loaderpool/_native/{name}.pyx", *(f"csrc/{file}.c" for file in c_files)],
+            name,
+            files,
             include_dirs=["csrc", numpy.get_include()],
-            depends=glob("csrc/*.h"),
-            define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+            depends=glob("csrc/*.h") + COMPILED * name.endswith(".sources"),
+            define_macros=macros,
             extra_compile_args=flags + sanitizers,
             extra_link_args=["-pthread", "-ldl", *sanitizers],
         )
-        for name, c_files in MODULES.items()
+        for name, files in sources.items()
     ]
-    return cythonize(
-        modules, include_path=["csrc"], build_dir="build/cython", compiler_directives={"language_level": 3}
-    )
+    directives = {"language_level": 3, "annotation_typing": False}  # annotations are for mypy
+    return cythonize(modules, include_path=["csrc", "."], build_dir="build/cython", compiler_directives=directives)
 
 
 class ParallelBuild(build_ext):

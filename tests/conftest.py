@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import eventually, processes, resources
 
-from loaderpool._pipeline.stages import StageThread
+from loaderpool._pipeline import stages
 from loaderpool._pools import shutdown
 
 pytest_plugins = ["sampling"]
@@ -71,14 +71,15 @@ def _start_method(request):
 @pytest.fixture
 def relayed(monkeypatch):
     """The outcomes and numbers of the replies that the pinning thread has passed on. It keeps no batch alive."""
-    seen, put = types.SimpleNamespace(outcomes=set(), numbers=set()), StageThread.put
+    seen = types.SimpleNamespace(outcomes=set(), numbers=set())
 
-    def noting(thread, reply):
-        put(thread, reply)
-        seen.outcomes.add(reply.outcome)
-        seen.numbers.add(reply.number)
+    class Noting(stages.Mailbox):
+        def put(self, reply):
+            super().put(reply)
+            seen.outcomes.add(reply.outcome)
+            seen.numbers.add(reply.number)
 
-    monkeypatch.setattr(StageThread, "put", noting)
+    monkeypatch.setattr(stages, "Mailbox", Noting)
     return seen
 
 

@@ -1,1 +1,12 @@
-"""The built extensions. Their source is in csrc/, and their documentation in the .pyi files here."""
+"""The system calls, the copies, and what is done for every sample or message. The sources are in csrc/.
+
+- Nothing here imports from the rest of loaderpool, or decides policy.
+- Each class is whole: no Python class inherits from one, and none has a field for Python's private use.
+- The contracts are in the .pyx files. The .pyi files have only the types.
+"""
+
+import os
+
+from .sources import check
+
+check(os.path.dirname(os.path.dirname(__path__[0])))

@@ -1,3 +1,4 @@
+def note_usual_handlers() -> None: ...
 def note_handlers() -> int:
     """Remembers those that are installed now. Sets bit n - 1 of the result if signal n has one."""
 

@@ -22,6 +22,7 @@ def release_interrupt() -> None: ...
 def interrupt_is_held() -> bool:
     """Whether a Ctrl-C is waiting for the release."""
 
+def run_pending_handlers() -> None: ...
 def uninterrupted(action: Callable[[], _T]) -> _T:
     """Runs `action`. A Ctrl-C that comes meanwhile is raised afterwards."""
 

@@ -37,7 +37,7 @@ class Task:
     indices: Any  # or another worker's Reply, whose value stands for them. An unbatched one may be Indices of one
     names: Sequence[Any] | None  # what messages call its samples. A stream's have none
     worker: int
-    reply: Reply | None
+    reply: Reply | Any
     wants_snapshot: bool  # of the stream's own state, whatever it costs
     one_by_one: bool  # try each sample alone first, to find the one that kills workers
     kills: tuple[int, ...]  # the offsets at which workers have died

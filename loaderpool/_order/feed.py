@@ -104,8 +104,8 @@ class _FeedOrder(NumberedOrder):
     def _is_last(self, mark: Mark) -> bool:
         return mark.ended
 
-    def _draw(self) -> Drawn | None:
-        if self._head.ended:
+    def _draw(self, head: Mark) -> Drawn | None:
+        if head.ended:
             self.exhausted = True
             return None
         while self._submit is not None and self._asked < self._drawn + self._window:
@@ -114,7 +114,7 @@ class _FeedOrder(NumberedOrder):
             self._submit(self._feeder, task)
         if not self._read:
             return None
-        reply, head, self._drawn = self._read.popleft(), self._head, self._drawn + 1
+        reply, self._drawn = self._read.popleft(), self._drawn + 1
         if reply.outcome != Outcome.BATCH:
             self.error, self.exhausted = reply.open(), True
             return None

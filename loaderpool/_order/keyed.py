@@ -92,16 +92,16 @@ class _KeyedOrder(NumberedOrder):
         self._length = start.batches + layout.steps(start.place)
         self._indices = inputs.sampler._indices(layout.size, opening.epoch)
         if layout.world == 1:
-            self._draw_quickly(IndexReader(_blocks(self._indices, start.place, layout), True), layout, False)
+            self._ledger.read_from(IndexReader(_blocks(self._indices, start.place, layout), True), layout)
 
     def _is_last(self, mark: Mark) -> bool:
         return mark.batches == self._length
 
-    def _draw(self) -> Drawn | None:
-        step = self._layout.step(self._head.place)
+    def _draw(self, head: Mark) -> Drawn | None:
+        step = self._layout.step(head.place)
         if step is None:
             self.exhausted = True
             return None
         start, stop, place = step
         indices = self._indices.between(start, stop)
-        return indices, indices, start, Mark(self._head.batches + 1, place)
+        return indices, indices, start, Mark(head.batches + 1, place)

@@ -17,35 +17,45 @@ from .source import EpochOrder
 Drawn = tuple[Any, Sequence[Any], int, Mark]
 
 
-class NumberedOrder(Ledger, EpochOrder):
-    """`pull` and `delivered` are in csrc's ledger.pyx."""
-
-    _head: Mark  # how far it has been drawn
-    _waiting: dict[int, Mark]  # drawn but undelivered, each with the mark before it
+class NumberedOrder(EpochOrder):
+    """It goes on from `start`, and leaves out the spans of batches that are `done`."""
 
     def __init__(self, start: Mark, done: Iterable[tuple[int, int]]) -> None:
-        self._head, self._waiting = start, {}
-        self._done = sorted(span for span in done if span[0] < span[1])  # delivered before the resume
+        self._ledger = Ledger(start, sorted(span for span in done if span[0] < span[1]))
+        self._waiting: dict[int, Mark] = self._ledger.waiting
+
+    def pull(self) -> Task | None:
+        while not self.exhausted:
+            try:
+                drawn = self._ledger.draw() or self._draw(self._ledger.head)
+            except Exception as error:
+                raise_if_from_handler(error)
+                self.error, self.exhausted, drawn = error, True, None
+            if drawn is None:
+                break
+            if (task := self._ledger.enter(drawn)) is not None:
+                return task
+        return None
+
+    def delivered(self, task: Task, notes: Notes | None) -> None:
+        del self._waiting[task.number]
 
     @abstractmethod
-    def _draw(self) -> Drawn | None: ...
+    def _draw(self, head: Mark) -> Drawn | None:
+        """The batch after `head`, where the ledger can't draw it by itself."""
 
     @abstractmethod
     def _is_last(self, mark: Mark) -> bool:
         """Whether it is known, without drawing, that no batch follows."""
-
-    def _stop_at(self, error: Exception) -> None:
-        raise_if_from_handler(error)
-        self.error, self.exhausted = error, True
 
     @property
     def finished(self) -> bool:
         return self.exhausted and not self._waiting and self.error is None
 
     def position(self, fresh: bool = False) -> Position:
-        head, waiting = self._head, dict(self._waiting)
+        head, waiting = self._ledger.head, dict(self._waiting)
         ahead = [(low + 1, high) for low, high in pairwise([*waiting, head.batches]) if low + 1 < high]
-        ahead += [(max(low, head.batches), high) for low, high in self._done if high > head.batches]
+        ahead += [(max(low, head.batches), high) for low, high in self._ledger.done if high > head.batches]
         finished = not waiting and (self.error is None if self.exhausted else self._is_last(head))
         return Position(finished, next(iter(waiting.values()), head), tuple(ahead))
 

@@ -33,8 +33,8 @@ class SamplerOrder(NumberedOrder):
             return mark.batches == self._length
         return 0 <= self._length - mark.place < ((options.drop_last and options.batch_size) or 1)
 
-    def _draw(self) -> Drawn | None:
-        drawn = self._read(self._head)
+    def _draw(self, head: Mark) -> Drawn | None:
+        drawn = self._read(head)
         self.exhausted = drawn is None
         return drawn
 
@@ -42,7 +42,7 @@ class SamplerOrder(NumberedOrder):
         cursor = self._cursor
         cursor.mark = head  # the ledger may have read on by itself
         drawn = cursor.read(wanted=self.saving)
-        self._draw_quickly(cursor.reader if cursor.is_plain else None, cursor.sizer, True)
+        self._ledger.read_from(cursor.reader if cursor.is_plain else None, cursor.sizer, True)
         return drawn
 
     def position(self, fresh: bool = False) -> Position:
@@ -58,12 +58,13 @@ class SamplerOrder(NumberedOrder):
         return replace(position, mark=mark, generators=get_generators(own) if is_unread else {})
 
     def left_at(self) -> Mark:
-        return self._head if self._cursor.end is None else self._head.to_the_end()
+        head: Mark = self._ledger.head
+        return head if self._cursor.end is None else head.to_the_end()
 
     def _stop(self, ran_out: bool) -> None:
         self.closed = True
         self._cursor.resting &= not self._waiting
-        self._draw_quickly(None, None, False)
+        self._ledger.read_from(None)
 
     def set_aside(self) -> None:
         self._stop(ran_out=False)
@@ -92,8 +93,8 @@ class UndoingOrder(SamplerOrder):
     def _own_states(self) -> list[Any]:
         return [generator.get() for generator in self._own]
 
-    def _draw(self) -> Drawn | None:
-        drawn = self._held.pop() if self._held else self._read(self._head)
+    def _draw(self, head: Mark) -> Drawn | None:
+        drawn = self._held.pop() if self._held else self._read(head)
         self.exhausted = drawn is None
         if drawn is not None and self._cursor.end is None and self._is_last(drawn[3]):
             # Workers' prefetching would run it to its end, so a loop that breaks at the last batch always does.
@@ -103,7 +104,7 @@ class UndoingOrder(SamplerOrder):
     def _read(self, head: Mark) -> Drawn | None:
         if self._cursor.end is not None:
             return None
-        samplers, undelivered = self._source.samplers, next(iter(self._waiting), self._head.batches)
+        samplers, undelivered = self._source.samplers, next(iter(self._waiting), self._ledger.head.batches)
         while (oldest := next(iter(self._own_before), undelivered)) < undelivered:
             del self._own_before[oldest]
         self._own_before[head.batches], epoch = self._own_states(), samplers.epoch
@@ -128,7 +129,9 @@ class UndoingOrder(SamplerOrder):
     def _stop(self, ran_out: bool) -> None:
         if not self.closed:
             # An unsized sampler's end is seen without workers only if the loop asks for one batch more.
-            saw_end = self._cursor.end is not None and self._length is None and self._head.batches in self._own_before
+            saw_end = (
+                self._cursor.end is not None and self._length is None and self._ledger.head.batches in self._own_before
+            )
             self._read_ahead = bool(self._waiting) or (saw_end and not ran_out) or self._interrupted
             if self._counted and not self._read_ahead and self._source.samplers.epoch == self._counted[0]:
                 self._source.samplers.restore(self._counted[1])
@@ -137,7 +140,7 @@ class UndoingOrder(SamplerOrder):
         super()._stop(ran_out)
 
     def left_at(self) -> Mark:
-        return next(iter(self._waiting.values()), self._head) if self._read_ahead else super().left_at()
+        return next(iter(self._waiting.values()), self._ledger.head) if self._read_ahead else super().left_at()
 
     def take_back_prefetch(self) -> None:
         """What the user has changed since is left alone."""
@@ -154,7 +157,7 @@ class UndoingOrder(SamplerOrder):
         cursor, ran_out = self._cursor, self._cursor.end is not None
         if self._interrupted_at is None or self._interrupted_at.text != found.text:
             # If reading as far again gives the state that was found, nobody else has changed it.
-            head = self._head._replace(anchor=delivered.anchor)
+            head = self._ledger.head._replace(anchor=delivered.anchor)
             cursor.leave_at(head.to_the_end() if ran_out else head)
             if (now := cursor.between_passes()) is None or now.text != found.text:
                 delivered = Mark(anchor=Anchor(found, broken_off=not ran_out))

@@ -77,7 +77,7 @@ class EpochOrder(ABC):
 
     @abstractmethod
     def delivered(self, task: Task, notes: Notes | None) -> None:
-        """Must change the position in its last statement, with no call after it: see `hand_over` in flow.pyx."""
+        """Must change the position in its last statement, with no call after it: see `Pipeline.hand_over`."""
 
     @abstractmethod
     def position(self, fresh: bool = False) -> Position:

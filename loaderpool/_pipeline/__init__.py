@@ -4,6 +4,7 @@ from . import forks
 from .history import BatchInfo, EpochRecord, History, settings_of, shown_epoch
 from .iterator import Iterator
 from .locked_memory import LockStage
+from .pipeline import END
 from .plan import BetweenIterators, Plan
 from .stages import Stage
 from .stats import Stats

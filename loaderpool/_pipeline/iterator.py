@@ -2,17 +2,19 @@
 
 If that one is asked for another before it has run out, a successor takes its workers. Should it be advanced after all,
 it finishes its pass on workers of its own.
+
+This file is compiled, so that no signal handler can run between `hand_over` and the loop's getting its batch.
 """
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
 from loaderpool._errors import add_note, explain_limit
-from loaderpool._native.flow import END, Stepper
-from loaderpool._native.handlers import note_handlers
+from loaderpool._native.handlers import note_handlers, note_usual_handlers
 from loaderpool._native.keys import derive
 from loaderpool._native.process import Finalizer
 from loaderpool._order import OpenEpoch
@@ -20,7 +22,7 @@ from loaderpool._protocol import Legacy, Task
 from loaderpool._random import OwnedGenerators, Seeds
 
 from .copies import Copies
-from .pipeline import Pipeline
+from .pipeline import END, Pipeline
 from .plan import BetweenIterators, Plan
 from .stages import Stage
 from .stats import Counters
@@ -32,10 +34,20 @@ _STREAM_TAKEN_OVER = (
 )
 
 
-class Iterator(Stepper):
-    """`__next__` is in csrc's flow.pyx."""
+def _unmasked(stop: StopIteration) -> RuntimeError:
+    """Out of the user's code, it would pass for the end of the epoch."""
+    error = RuntimeError("StopIteration was raised, which would have ended the epoch silently.")
+    for note in getattr(stop, "__notes__", ()):
+        add_note(error, note)
+    return error
 
-    _pipeline: Pipeline | None
+
+class Iterator:
+    """All its names are private, since users hold it."""
+
+    _pipeline: Pipeline | None = None
+    _unread: bool  # the next batch is the epoch's first
+    _is_watched: Callable[[], bool] | None = None  # says whether `_prepare_watched` is to be called
     _plan: Plan
     _epoch: OpenEpoch | None
     _stages: list[Stage] | None
@@ -54,6 +66,37 @@ class Iterator(Stepper):
             kept.on_iter()
         self._restart(plan)
 
+    def __next__(self) -> Any:
+        if (pipeline := self._pipeline) is not None and pipeline.is_foreign:
+            raise RuntimeError(
+                "This iterator belongs to the process that this one was forked from. Call iter() on the loader again."
+            )
+        note_usual_handlers()
+        with self._lock:
+            try:
+                if self._pipeline is None:
+                    self._go_on_alone()
+                batch = self._prepare_watched() if self._is_watched and self._is_watched() else self._prepare()
+            except StopIteration as stop:
+                raise _unmasked(stop) from stop
+            if batch is END:
+                self._on_end()
+                raise StopIteration
+            pipeline = self._pipeline
+            assert pipeline is not None
+            if not pipeline.leads:
+                self._take_the_lead()
+            pipeline.hand_over()
+            return batch
+
+    def _prepare(self) -> Any:
+        """The next batch, or END. It doesn't count as delivered yet."""
+        pipeline = self._pipeline
+        assert pipeline is not None
+        return self._first(pipeline) if self._unread else pipeline.next()
+
+    _prepare_watched = _prepare
+
     def _restart(self, plan: Plan) -> None:
         """Moves on to the next epoch, with the same workers if they can serve it."""
         note_handlers()
@@ -70,7 +113,7 @@ class Iterator(Stepper):
                 else:
                     self._start_workers()
             except StopIteration as stop:
-                raise self._unmask(stop) from stop
+                raise _unmasked(stop) from stop
 
     def _take_plan(self, plan: Plan) -> None:
         pipeline, options = self._pipeline, None
@@ -107,9 +150,9 @@ class Iterator(Stepper):
         with self._lock:
             if not pipeline.reusable or (pipeline.has_run_out and not self._unread):
                 return self
-            successor, left = Stepper.__new__(type(self)), pipeline.set_aside()
+            successor, left = object.__new__(type(self)), pipeline.set_aside()
             vars(successor).update(vars(self), _epoch=None, _begun=False)
-            successor._lock, successor._pipeline, successor._unread = threading.RLock(), pipeline, True
+            successor._lock, successor._unread = threading.RLock(), True
             self._pipeline = self._finalizer = None
             self._left = left if self._plan.source.has_indices else []
             if self._epoch is not None:
@@ -172,7 +215,7 @@ class Iterator(Stepper):
         self._epoch, self._begun = None, False
         started = perf_counter()
         with self._kept.tracker.opening(self._plan.source, self._plan.randomness, self._seeds) as epoch:
-            self._counters.sampling += perf_counter() - started
+            self._counters.totals.sampling += perf_counter() - started
             self._start_workers()
             if begin:
                 self._begin(epoch)
@@ -180,7 +223,7 @@ class Iterator(Stepper):
         self._kept.let_lead(self._pipeline)
 
     def _begin(self, epoch: OpenEpoch, again: list[Task] | None = None) -> None:
-        self._counters.ended = None
+        self._counters.lasted = None
         pipeline = self._start_workers()
         if self._owned is not None:
             epoch.turns, self._owned = take_turns(self._owned, epoch.seeds.base, epoch.upcoming.epoch), None
@@ -201,20 +244,6 @@ class Iterator(Stepper):
 
     def __bool__(self) -> bool:
         return True  # and not whatever __len__ makes of it
-
-    def _check_usable(self) -> None:
-        if self._pipeline is not None and self._pipeline.is_foreign:
-            raise RuntimeError(
-                "This iterator belongs to the process that this one was forked from. Call iter() on the loader again."
-            )
-
-    @staticmethod
-    def _unmask(stop: StopIteration) -> RuntimeError:
-        """Out of the user's code, it would pass for the end of the epoch."""
-        error = RuntimeError("StopIteration was raised, which would have ended the epoch silently.")
-        for note in getattr(stop, "__notes__", ()):
-            add_note(error, note)
-        return error
 
     def _on_end(self) -> None:
         if self._pipeline is not None and not self._plan.source.options.persistent_workers:

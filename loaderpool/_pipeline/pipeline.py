@@ -1,7 +1,21 @@
-"""A pool at work on an epoch. The path of every batch is in csrc's flow.pyx, and all that is rare is here."""
+# cython: nonecheck=True
+"""A pool at work on an epoch: it keeps tasks in flight, and gives their batches in turn. This file is compiled.
+
+| State     | Known by                | `next` then          | What follows                                            |
+|-----------|-------------------------|----------------------|---------------------------------------------------------|
+| running   | None of those below     | Takes a step         | A due batch; or run out, after the last                 |
+| in a step | `mid_step`              | Refuses              | An exception here leads to broken. Waits are no step    |
+| due       | `_due`                  | Gives that batch     | Running, after `hand_over` or after raising its error   |
+| run out   | `_ended_by` is END      | Gives END            | Running, after `begin`                                  |
+| broken    | `_ended_by` is an error | Raises that again    | Nothing. The workers are ending                         |
+| closed    | `pool.closed`           | Refuses              | Nothing. `close` leads here from any state, at any time |
+"""
 
 import threading
+from collections.abc import Callable
+from errno import EBADF
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from loaderpool._errors import (
@@ -12,13 +26,14 @@ from loaderpool._errors import (
     is_closed_descriptor,
     raise_if_from_handler,
 )
-from loaderpool._native.flow import END, Flow
 from loaderpool._native.memory import pid
-from loaderpool._native.process import with_signals_held
+from loaderpool._native.process import run_pending_handlers, with_signals_held
 from loaderpool._native.scheduler import Scheduler
-from loaderpool._order import EpochOrder, OpenEpoch
+from loaderpool._native.tasks import Reply, Task
+from loaderpool._native.totals import Totals
+from loaderpool._order import OpenEpoch
 from loaderpool._pools import Pool, is_exiting
-from loaderpool._protocol import Outcome, Reply, Task, WorkerSpec, discard
+from loaderpool._protocol import Outcome, WorkerSpec, discard
 
 from .copies import Copies
 from .history import History
@@ -27,38 +42,39 @@ from .stages import Stage, StagesInNext, StageThread
 from .stats import Counters
 from .supervisor import Supervisor
 
+END = object()  # what `next` gives after the last batch
+
 _AGAIN = "Call iter() on the loader again."
 # Waiting is counted in slices, and never as more than a slice, so that Ctrl-Z causes no timeout.
 _SLICE = 0.1
+# Even with batches in hand, look this often for deaths and for workers that have run out of tasks.
+_LOOK_EVERY = 0.001
+_NOTHING: list[Any] = []
+_BATCH, _FAILED, _ENDED = Outcome.BATCH, Outcome.FAILED, Outcome.ENDED  # C numbers, once compiled
 
 
 def _is_interruption(error: BaseException) -> bool:
     return not isinstance(error, Exception) or from_signal_handler(error)
 
 
-class Pipeline(Flow):
-    pool: Pool
-    _order: EpochOrder
-    _counters: Counters
-    copies: Copies | None = None  # of workers that outlast an epoch
-
+class Pipeline:
     def __init__(self, pool: Pool, warn_once: WarnOnce, history: History) -> None:
-        self.pool, self._inbox = pool, pool.inbox
+        self.pool, self._inbox, self._pid = pool, pool.inbox, pid()
         self._warn_once, self._history, self._latest = warn_once, history, history.latest
-        self._pid = pid()
+        self.copies: Copies | None = None  # of workers that outlast an epoch
+        self.mid_step = False  # an exception, such as KeyboardInterrupt, would now leave the bookkeeping half done
+        self.answered = False  # the epoch has given a batch, a batch's error or its end
+        self.leads = False  # its epoch is the one that the loader's state is of
+        self._ended_by: object = None
+        self._due: Task | None = None  # out of the scheduler, and not yet delivered
+        self._failed: Task | None = None  # its error has been raised
+        self._totals = Totals(0)
         self._stages: StageThread | None = None
         self._epoch: OpenEpoch | None = None
         self._early: EarlyStart | None = None
         self._unwanted: list[Task] = []  # early work that was thrown away, on which a worker may still be
 
-    @property
-    def is_foreign(self) -> bool:
-        """Whether this is a forked child, in which the parent's workers and threads are of no use."""
-        return self._pid != pid() and not (self.pool.survives_fork and self._stages is None)
-
-    @property
-    def reusable(self) -> bool:
-        return self._pid == pid() and not self.pool.closed and not self.mid_step
+    # An epoch's start.
 
     def begin(
         self,
@@ -71,8 +87,9 @@ class Pipeline(Flow):
         """If the epoch had begun on other workers, `again` has the tasks that those were given in vain."""
         pool, order, options = self.pool, epoch.order, epoch.source.options
         self.end_epoch()
+        # Where the pool's `extra_tasks` are added to it, or else 0.
         self._least_depth = options.prefetch if pool.extra_tasks and epoch.any_worker else 0
-        self._scheduler = scheduler = Scheduler(
+        self.scheduler = scheduler = Scheduler(
             options.makers,
             options.prefetch if pool.prefetches else 1,
             balanced=epoch.any_worker or not epoch.source.in_order,
@@ -84,11 +101,12 @@ class Pipeline(Flow):
             pool, specs, epoch.start_for, counters, partial(self._history.note_failure, epoch)
         )
         self._history.begin(epoch)
-        self._epoch, self._order, self._counters, self._makers = epoch, order, counters, options.makers
+        self._epoch, self._order, self._makers = epoch, order, options.makers
+        self._counters, self._totals = counters, counters.totals
         self._transfer = (
             StagesInNext(stages, counters.transfer) if stages and not pool.prefetches else counters.transfer
         )
-        self._slice, self._looked = min(_SLICE, options.timeout or _SLICE), 0.0
+        self._slice, self._looked = min(_SLICE, options.timeout or _SLICE), -_SLICE
         # A dataset that is told its epoch may share it between the workers, so none can be told the next one early.
         may_overlap = pool.prefetches and epoch.source.computes_ahead and epoch.start_for(0).dataset_epoch is None
         self._prefetches, self._looks_ahead = pool.prefetches, may_overlap and options.overlap_epochs and again is None
@@ -120,15 +138,206 @@ class Pipeline(Flow):
     def retire_idle(self) -> None:
         for worker in range(self._makers):
             if self._order.mark_for(worker).ended:
-                self._scheduler.retire(worker)
+                self.scheduler.retire(worker)
 
     def forget_early_start(self) -> None:
         """The pool is about to be given other work."""
         self._early, self._unwanted = None, []
 
-    def _on_all_sent(self) -> None:
+    def _start_next_epoch_early(self) -> None:
         assert self._epoch is not None
+        self._looks_ahead = False
         self._early = EarlyStart(self.pool, self._epoch.following())
+
+    def preview(
+        self,
+        is_enough: Callable[[list[Task]], bool],
+        is_last: Callable[[Task], bool] | None = None,
+        patience: float = 0,
+    ) -> list[Task]:
+        """Waits for tasks until they are enough, or the order gives no more just now. They stay undelivered.
+
+        Out of order, one worker could run ahead without end, so it gets no task after the one that `is_last`. With
+        `patience`, each task but the first is awaited for that many seconds, or as long as those before it took.
+        """
+        tasks: list[Task] = []
+        started, deadline = perf_counter(), 0.0
+        try:
+            self.mid_step = True
+            self._fill()
+            self._absorb(_NOTHING)
+            while self.scheduler.undelivered and not is_enough(tasks):
+                task = self.scheduler.pop() or (None if deadline else self._wait())
+                if task is not None:
+                    tasks.append(task)
+                    if is_last is not None and is_last(task):
+                        self.scheduler.rest(task.worker)
+                    self._fill()
+                    deadline = patience and perf_counter() + max(patience, perf_counter() - started)
+                elif perf_counter() < deadline:
+                    self._absorb(self._wait_for_inbox(self._slice))
+                else:
+                    break
+            self.mid_step = False
+            return tasks
+        except BaseException as error:
+            self._on_error(error)
+            raise
+        finally:
+            self.scheduler.put_back(tasks)
+            self._totals.waited += perf_counter() - started
+
+    # The path of every batch.
+
+    def next(self) -> Any:
+        """The due batch, or END. The batch stays due until `hand_over`."""
+        started, is_first = self._totals.elapsed(), not self.answered
+        try:
+            if self._ended_by is END:
+                return END
+            if self._ended_by is not None or self.mid_step or self.pool.closed:
+                raise self.refusal()
+            self.mid_step = True
+            if self._due is None:
+                self._due = self._advance(started)
+            return END if self._due is None else self._open(self._due)
+        except BaseException as error:
+            self._on_error(error)
+            raise
+        finally:
+            self._totals.waited += self._totals.elapsed() - started
+            if is_first:
+                self._totals.first_wait = self._totals.waited
+
+    def _advance(self, now: float) -> Task | None:
+        """Takes the next finished task, and sends others in its place. None at the epoch's end."""
+        if self._failed is not None:
+            self._order.delivered(self._failed, self._failed.reply.notes)
+            self._failed = None
+        if not self._prefetches:
+            self._fill()
+            self._absorb(_NOTHING)
+        elif now - self._looked > _LOOK_EVERY:
+            self._looked = now
+            self._absorb(self._inbox.wait(0))
+        while True:
+            task = self.scheduler.pop() or self._wait()
+            if task is None:
+                self._finish()
+                return None
+            if task.reply.outcome != _ENDED:
+                break
+            self._order.ended(task, task.reply.notes)
+        if self._prefetches:
+            self._fill()
+        if task.reply.notes is not None or task.omit is not None:
+            self._read_notes(task, task.reply)
+        return task
+
+    def _fill(self) -> None:
+        """Sends as many tasks as the scheduler has room for."""
+        if self._least_depth:
+            self.scheduler.set_depth(self._least_depth + self.pool.extra_tasks)
+        worker = self.scheduler.pick()
+        while worker >= 0:
+            started = self._totals.elapsed()
+            task = self._order.pull()
+            self._totals.sampling += self._totals.elapsed() - started
+            if task is None:
+                if self._looks_ahead and self._order.exhausted:
+                    self._start_next_epoch_early()
+                return
+            self.scheduler.add(task, worker)
+            self.pool.submit(worker, task)
+            worker = self.scheduler.pick()
+
+    def _wait(self) -> Task | None:
+        """For the task whose turn it is. None if there will be no more."""
+        seconds, counted, is_first = self._slice, self._totals.elapsed(), True
+        while True:
+            self.scheduler.widen_window()
+            self._fill()
+            if not self.scheduler.undelivered and self._order.exhausted:
+                return None
+            self._absorb(self._wait_for_inbox(seconds))
+            self._looked = self._totals.elapsed()
+            task = self.scheduler.pop()
+            if task is not None:
+                return task
+            if self._looked - counted >= seconds:
+                seconds, is_first = self._on_slow(self._looked - counted, is_first), False
+                counted = self._totals.elapsed()
+
+    def _wait_for_inbox(self, seconds: float) -> list[Any]:
+        self.mid_step = False
+        try:
+            ready = self._inbox.wait(seconds)
+        except OSError as error:  # ours, or one that a signal handler raised
+            self.mid_step = error.errno == EBADF
+            raise
+        self.mid_step = True
+        return ready
+
+    def _absorb(self, ready: list[Any]) -> None:
+        """Gives each reply that has come to its task."""
+        if self.pool.closed:  # a stream that was closed under its reader seems to have ended
+            raise self.refusal()
+        for reply in self._inbox.collect(ready):
+            if reply.worker >= self._makers or reply.outcome not in (_BATCH, _FAILED, _ENDED):
+                self._on_other(reply)
+                continue
+            if reply.outcome == _ENDED:
+                self.scheduler.retire(reply.worker)
+            if reply.busy_ns:
+                self._totals.add_time(reply)
+            self.scheduler.finish(reply)
+
+    def _open(self, task: Task) -> Any:
+        reply = task.reply
+        self.mid_step = False  # unpickling can be long, and can be done again
+        try:
+            if self._transfer is None or reply.outcome != _BATCH:
+                value = reply.open()
+            else:
+                value = self._transfer.deliver(reply, self.scheduler.following())
+        except Exception as error:
+            raise_if_from_handler(error)
+            reply.fail(error)
+            value = error
+        self.answered = True
+        if reply.outcome == _BATCH:
+            return value
+        # It counts as delivered only if the loop goes on, so a state saved on the way out retries it.
+        self._due, self._failed, reply.value = None, task, None
+        if self._epoch is not None:
+            self._history.note_failure(self._epoch, task, value)
+        raise value
+
+    def hand_over(self) -> None:
+        """Counts the due batch as delivered. Only compiled code may run after that, until the loop has the batch.
+
+        So a signal handler that takes a state, or raises, never sees a position that is past a batch the loop lacks.
+        """
+        run_pending_handlers()
+        task = self._due
+        if task is None:  # it has been closed meanwhile
+            raise self.refusal()
+        reply = task.reply
+        self.mid_step = True
+        try:
+            self._order.delivered(task, reply.notes)
+        except BaseException as error:
+            self._on_error(error)
+            raise
+        self._due, reply.value = None, None
+        self._totals.batches += 1
+        self._totals.samples += reply.samples
+        self._latest[0], self._latest[1] = self._epoch, task
+        if isinstance(task.indices, Reply):  # a Feed's items, which would hold their shared memory
+            task.indices = None
+        self.mid_step = False
+
+    # What is rare within an epoch.
 
     def _on_other(self, reply: Reply) -> None:
         if reply.outcome == Outcome.DIED:
@@ -146,19 +355,10 @@ class Pipeline(Flow):
         stage = self._stages and self._stages.busy_with
         hint = f"The thread that {stage.work} is busy, and may be what is stuck." if stage else ""
         self.mid_step = False  # a look and a stack are waits too, and Ctrl-C in a wait leaves the iterator usable
-        status = self._supervisor.look(self._scheduler.awaited())
+        status = self._supervisor.look(self.scheduler.awaited())
         stack = self._supervisor.stack_if_overdue(min(seconds, 2 * _SLICE), status)
         self.mid_step = True
         return min(_SLICE, self._supervisor.on_wait(status, stack, hint))
-
-    def _on_failed(self, task: Task, error: BaseException) -> None:
-        if self._epoch is not None:
-            self._history.note_failure(self._epoch, task, error)
-
-    def _on_unreadable(self, reply: Reply, error: Exception) -> Any:
-        raise_if_from_handler(error)
-        reply.fail(error)
-        return error
 
     def _on_error(self, error: BaseException) -> None:
         if self.mid_step or self._comes_of_closing(error):
@@ -175,6 +375,17 @@ class Pipeline(Flow):
                 self._warn_once(message)
         if reply.outcome == Outcome.BATCH and (task.omit or (notes is not None and notes.skipped)):
             self._supervisor.on_skips(task, reply)
+
+    # The end of an epoch, and of the workers.
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether this is a forked child, in which the parent's workers and threads are of no use."""
+        return self._pid != pid() and not (self.pool.survives_fork and self._stages is None)
+
+    @property
+    def reusable(self) -> bool:
+        return self._pid == pid() and not self.pool.closed and not self.mid_step
 
     def _finish(self) -> None:
         if self.pool.closed:  # which is why the order seems to have run out
@@ -193,7 +404,7 @@ class Pipeline(Flow):
         """Ends the epoch on these workers only. Returns the undelivered tasks, fit to be sent again."""
         if self._epoch is None:
             return []
-        tasks = [task for task in (self._due, *self._scheduler.unfinished()) if task is not None]
+        tasks = [task for task in (self._due, *self.scheduler.unfinished()) if task is not None]
         self.end_epoch(for_good=False)
         return [Task(task.number, task.place, task.indices, task.names) for task in tasks]
 
@@ -205,11 +416,12 @@ class Pipeline(Flow):
             self._counters.stop()
             epoch.order.close(ran_out=self.has_run_out) if for_good else epoch.order.set_aside()
             self._due = self._failed = None
-            for reply in self._scheduler.drop_finished():
+            for reply in self.scheduler.drop_finished():
                 discard(reply)
 
     def _start_stages(self, stages: list[Stage]) -> None:
-        self._inbox = self._stages = StageThread(self.pool.inbox, stages, self._makers)
+        self._stages = StageThread(self.pool.inbox, stages, self._makers)
+        self._inbox = self._stages.outbox
 
     def _stop_stages(self) -> None:
         stages, self._stages, self._inbox = self._stages, None, self.pool.inbox

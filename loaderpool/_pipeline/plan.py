@@ -58,7 +58,6 @@ class BetweenIterators:
         self.gives_nothing = False  # while a framework makes an iterator that it will replace
         self.on_iter: Callable[[], None] | None = None
         self.counters = Counters()  # of the newest iterator
-        self.counters.ended = self.counters.started
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BetweenIterators, (copy.copy(self.tracker),)

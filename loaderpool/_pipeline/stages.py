@@ -56,11 +56,11 @@ class StagesInNext:
         return due.value if self._transfer is None else self._transfer.deliver(due, following)
 
 
-class StageThread(Mailbox):
-    """Reads `inbox`, and takes its place. The replies of workers from `makers` on aren't batches for the loop."""
+class StageThread:
+    """Reads `inbox`, and fills `outbox`. The replies of workers from `makers` on aren't batches for the loop."""
 
     def __init__(self, inbox: Inbox, stages: list[Stage], makers: int) -> None:
-        super().__init__()
+        self.outbox = Mailbox()
         self._inbox: Inbox | None = inbox
         self._stages = stages
         self._makers = makers
@@ -79,12 +79,12 @@ class StageThread(Mailbox):
             inbox, self._inbox = self._inbox, None
         if inbox is not None:
             inbox.wake()
-        self.wake()
+        self.outbox.wake()
         # Let go of it here, where signals are held back: a Thread's death runs a weak callback.
         thread, self._thread = self._thread, None
         if thread is not None and thread is not threading.current_thread():
             thread.join(_STOP_WAIT)
-        self.collect([])
+        self.outbox.collect([])
 
     def _run(self) -> None:
         _running[self] = threading.current_thread()
@@ -97,7 +97,7 @@ class StageThread(Mailbox):
         except BaseException as error:
             broken = Reply(0, Outcome.BROKEN)
             broken.value = error
-            self.put(broken)
+            self.outbox.put(broken)
         finally:
             _running.pop(self, None)
 
@@ -109,7 +109,7 @@ class StageThread(Mailbox):
                 if self._inbox and reply.outcome == Outcome.BATCH and reply.worker < self._makers:
                     self._process(reply)
                 if self._inbox:
-                    self.put(reply)
+                    self.outbox.put(reply)
                 else:
                     discard(reply)
 

@@ -4,12 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from time import perf_counter
 from typing import Any
 
 from loaderpool._compat import cpus
 from loaderpool._errors import clean_index, ignoring, show
-from loaderpool._native.flow import Totals
+from loaderpool._native.totals import Totals
 from loaderpool._order import OpenEpoch, Source
 from loaderpool._protocol import Notes
 
@@ -109,19 +108,18 @@ class Stats:
         return f"{cause}: {', or '.join(remedies)}."
 
 
-class Counters(Totals):
+class Counters:
     """The running counters of one iterator."""
 
     def __init__(self, source: Source | None = None) -> None:
-        self.started = perf_counter()
-        self.ended: float | None = None
+        self.totals = Totals(source.options.num_workers if source else 0)
+        self.lasted: float | None = None if source else 0.0  # seconds, once the epoch has ended
         self.restarts = 0
-        self.busy_ns = [0] * (source.options.num_workers if source else 0)
         self.skipped: list[Any] = []
         self.could_overlap = False
         self.remarks: dict[str, str] = {}
         self.transfer: Transfer | None = None
-        self._used_up = _used_up(source) if source and self.busy_ns else frozenset[str]()
+        self._used_up = _used_up(source) if source and source.options.num_workers else frozenset[str]()
         self._own_threads = source is not None and source.options.threads_per_worker > 1
         self._samplers = [type(each).__name__ for each in source.samplers.foreign] if source else []
         self._slowest: list[tuple[Any, float]] = []
@@ -147,34 +145,37 @@ class Counters(Totals):
                     )
 
     def _hint(self, elapsed: float, busy: float) -> str:
-        if self._samplers and self.sampling > max(0.1 * elapsed, 0.5 * self.waited):
+        totals = self.totals
+        if self._samplers and totals.sampling > max(0.1 * elapsed, 0.5 * totals.waited):
             return (
-                f"The sampler ({' over '.join(self._samplers)}) takes {self.sampling / elapsed:.0%} of the time, on "
+                f"The sampler ({' over '.join(self._samplers)}) takes {totals.sampling / elapsed:.0%} of the time, on "
                 "the loop's own thread: make it cheaper, or compute its indices beforehand."
             )
         pools_compete = not self._own_threads and self._other_threads > 0.2 * busy > 0.02
-        if pools_compete and self.waited > 0.1 * elapsed and 2 * len(self.busy_ns) >= cpus.usable_cpus():
+        if pools_compete and totals.waited > 0.1 * elapsed and 2 * len(totals.busy_ns) >= cpus.usable_cpus():
             unset = [f"{name}={value}" for name, value in _ONE_THREAD.items() if os.environ.get(name) != value]
             settings = ", ".join([*unset, "cv2.setNumThreads(0)"])
             return f"Thread pools inside the workers compete for the CPUs: give each one thread, as with {settings}."
-        if self.could_overlap and self.batches > 1 and self.first_wait > max(0.03 * elapsed, 0.5 * self.waited):
+        if self.could_overlap and totals.batches > 1 and totals.first_wait > max(0.03 * elapsed, 0.5 * totals.waited):
             options = [name for name in ("persistent_workers", "overlap_epochs") if name not in self._used_up]
             return f"The loop waits mostly at the epoch's start: set {' and '.join(options)}."
         return ""
 
     def stop(self) -> None:
-        self.ended = self.ended or perf_counter()
+        if self.lasted is None:
+            self.lasted = self.totals.elapsed()
 
     def freeze(self, shared_bytes: int) -> Stats:
-        elapsed = (self.ended or perf_counter()) - self.started
-        busy, waited = sum(self.busy_ns), self.waited - (self.transfer.seconds_ahead if self.transfer else 0)
-        split = self.fetch_ns, self.load_ns - self.fetch_ns, busy - self.load_ns
+        totals = self.totals
+        elapsed = totals.elapsed() if self.lasted is None else self.lasted
+        busy, waited = sum(totals.busy_ns), totals.waited - (self.transfer.seconds_ahead if self.transfer else 0)
+        split = totals.fetch_ns, totals.load_ns - totals.fetch_ns, busy - totals.load_ns
         return Stats(
-            batches=self.batches,
-            samples=self.samples,
+            batches=totals.batches,
+            samples=totals.samples,
             elapsed_seconds=elapsed,
             wait_seconds=min(max(waited, 0.0), elapsed),
-            worker_busy=tuple(min(1.0, ns / 1e9 / elapsed) if ns else 0.0 for ns in self.busy_ns),
+            worker_busy=tuple(min(1.0, ns / 1e9 / elapsed) if ns else 0.0 for ns in totals.busy_ns),
             slowest=tuple((clean_index(key), seconds) for key, seconds in self._slowest),
             restarts=self.restarts,
             skipped=tuple(self.skipped),

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from loaderpool._compat import frameworks
 from loaderpool._errors import raise_if_from_handler
 from loaderpool._native.board import Board
-from loaderpool._native.inline import Runner
+from loaderpool._native.inline import InlineRunner
 from loaderpool._native.mailbox import Mailbox
-from loaderpool._protocol import EpochStart, Outcome, Reply, WorkerSpec
+from loaderpool._protocol import EpochStart, Outcome, Reply, Task, WorkerSpec
 from loaderpool._random import generators
 from loaderpool._worker import Fetcher, StreamEnded, make_fetcher
 
@@ -16,15 +16,12 @@ from .pool import Pool
 from .status import WorkerStatus
 
 
-class InlinePool(Runner, Pool):
-    """`submit` is in csrc's inline.pyx."""
-
+class InlinePool(Pool):
     prefetches = False
-    _fetchers: list[Fetcher]
 
     def __init__(self) -> None:
-        self._mailbox, self._fetchers = Mailbox(), []
-        self._scope, self._loading = generators.scope, generators.loading
+        self._mailbox = Mailbox()
+        self._fetchers: list[Fetcher] = []
 
     @property
     def inbox(self) -> Mailbox:
@@ -37,18 +34,25 @@ class InlinePool(Runner, Pool):
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
         self._clear()
-        self._surround = generators.preserved if starts[0].seeds.repeatable else None
+        surround = generators.preserved if starts[0].seeds.repeatable else None
+        self._runner = InlineRunner(generators.scope, generators.loading, self._import_watch, surround)
         self._fetchers = [make_fetcher(spec, Board(), None) for spec in self._specs]
         for fetcher, start in zip(self._fetchers, starts):
-            self._run(fetcher, fetcher.begin, (start,))
+            self._runner.call(fetcher, fetcher.begin, (start,))
 
-    def _on_error(self, fetcher: Fetcher, reply: Reply, error: Exception) -> None:
-        if self.closed:  # no reply is delivered any more
-            raise_if_from_handler(error)
-        if isinstance(error, StreamEnded):
-            reply.outcome = Outcome.ENDED
-        else:
-            reply.fail(fetcher.annotate(error))
+    def submit(self, worker: int, task: Task) -> None:
+        fetcher = self._fetchers[worker]
+        try:
+            reply = self._runner.make(worker, task, fetcher)
+        except Exception as error:
+            if self.closed:  # no reply is delivered any more
+                raise_if_from_handler(error)
+            reply = Reply(worker, Outcome.ENDED, task.number)
+            if not isinstance(error, StreamEnded):
+                reply.fail(fetcher.annotate(error))
+        if fetcher.notes is not None:
+            reply.notes, fetcher.notes = fetcher.notes, None
+        self._mailbox.put(reply)
 
     def inspect(self, worker: int) -> WorkerStatus:
         return WorkerStatus(worker, os.getpid())

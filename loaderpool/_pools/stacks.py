@@ -5,7 +5,7 @@ from pathlib import Path
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 # faulthandler escapes what isn't ASCII, and Cython names its files from the root of the sources.
-_OURS = _PACKAGE, _PACKAGE.encode("ascii", "backslashreplace").decode(), "csrc/loaderpool/", "loaderpool/_native/"
+_OURS = _PACKAGE, _PACKAGE.encode("ascii", "backslashreplace").decode(), "csrc/loaderpool/", "loaderpool/"
 _FRAME = re.compile(r'  File "(.*)", line .*\n(?:    .*\n)*')
 _STACK = re.compile(rf"^(\S.*\(most recent call (first|last)\):\n)((?:{_FRAME.pattern})+)", re.MULTILINE)
 

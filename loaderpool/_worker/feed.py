@@ -5,7 +5,6 @@ from typing import Any
 
 from loaderpool._batch import Builder, Gatherer
 from loaderpool._objects import tree
-from loaderpool._protocol import EpochStart
 
 from .indexed import IndexedFetcher
 from .stream import StreamFetcher
@@ -14,14 +13,14 @@ from .stream import StreamFetcher
 class Feeder(StreamFetcher):
     is_worker = False  # a source that split itself among workers would lose most of its items
 
-    def _stream_number(self) -> int:
+    def stream_number(self) -> int:
         return 2**32  # its id depends on num_workers, and its draws mustn't
 
     def _iterable(self) -> Any:
-        return self._spec.dataset.source()
+        return self.spec.dataset.source()
 
     def _builder(self) -> Builder:
-        return Gatherer(lambda items, batched: items if batched else items[0], self._spec.batched, keep=tree.duplicate)
+        return Gatherer(lambda items, batched: items if batched else items[0], self.spec.batched, keep=tree.duplicate)
 
 
 class _ByItem:
@@ -37,9 +36,7 @@ class _ByItem:
 
 
 class Transformer(IndexedFetcher):
-    def begin(self, start: EpochStart) -> None:
-        super().begin(start)
-        self._names_are_places = True
+    names_are_places = True
 
-    def _indexable(self) -> Any:
-        return _ByItem(self._spec.dataset.transform, self._options.max_skips > 0)
+    def indexable(self) -> Any:
+        return _ByItem(self.spec.dataset.transform, self.options.max_skips > 0)

@@ -1,4 +1,5 @@
-"""Making a batch from its indices, and leaving out the samples that fail."""
+# cython: nonecheck=True
+"""Making a batch from its indices, and leaving out the samples that fail. This file is compiled."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -10,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._batch import CarefulGatherer, Reuse, is_table_of_columns
+from loaderpool._batch import CarefulGatherer, Reserve, Reuse, is_table_of_columns
 from loaderpool._compat import Parts, framework, note_file
 from loaderpool._errors import add_note, clean_index, from_signal_handler, show, summary
 from loaderpool._marks import digest
-from loaderpool._native.board import Lane
+from loaderpool._native.board import Board, Lane
+from loaderpool._native.indices import Indices
 from loaderpool._native.keys import derive
-from loaderpool._native.maker import BatchMaker
+from loaderpool._native.tasks import Task
 from loaderpool._objects import tree
-from loaderpool._protocol import EpochStart, Legacy, Task
+from loaderpool._protocol import EpochStart, Legacy, WorkerSpec
 from loaderpool._random import OwnedGenerators, generators
 
 from .fetcher import COLLATE, FETCH, Fetcher
@@ -35,57 +37,120 @@ _RANKS_OVERLAP = (
 _WATCHED_LOADS = 16
 
 
-class IndexedFetcher(BatchMaker, Fetcher):
-    """`load` is in csrc's maker.pyx."""
+class IndexedFetcher(Fetcher):
+    names_are_places = False  # messages name a sample by its place in the epoch, since its index is no fit name
 
-    _threads: FetchThreads | None = None
-    _reseeder: Reseeder | None = None
-    _names: Sequence[Any]
+    def __init__(self, spec: WorkerSpec, board: Board, reserve: Reserve) -> None:
+        super().__init__(spec, board, reserve)
+        self._threads: FetchThreads | None = None
+        self._reseeder: Reseeder | None = None
+        self._first_batch: Sequence[Any] | None = None  # the indices of the first that it has ever made
+        self._first_number = 0
 
     def begin(self, start: EpochStart) -> None:
         super().begin(start)
-        if self._threads is not None and self._threads.count != self._options.threads_per_worker:
+        if self._threads is not None and self._threads.count != self.options.threads_per_worker:
             self.close()
-        self._dataset, self._batched = self._indexable(), self._spec.batched
-        self._getitems = batched_getter(self._dataset) if self._spec.batched else None
+        self._dataset, self._batched = self.indexable(), self.spec.batched
+        self._getitems = batched_getter(self._dataset) if self.spec.batched else None
         self._has_parts = False
         if self._getitems is not None and (parts := framework().parts(self._dataset)) is not None:
             self._getitems, self._has_parts = None, len(parts.datasets) > 1
         self._reuses: dict[int, Reuse] = defaultdict(Reuse)  # by part
-        self._may_skip = self._options.max_skips > 0
+        self._may_skip = self.options.max_skips > 0
         self._is_plain = not (
-            self._may_skip or self._getitems or self._has_parts or self._options.threads_per_worker > 1
+            self._may_skip or self._getitems or self._has_parts or self.options.threads_per_worker > 1
         )
-        self._shortcut = CheckedShortcut.choose(self._dataset, self._options, self._collator, self._reserve)
-        self._samples, self._may_substitute = self._dataset, self._options.shortcuts and self._getitems is None
-        self.seeder, self._reseeds = start.seeds.for_batches(self._spec.roots), start.seeds.repeatable
-        self._loads, self._replays = 0, start.replays
+        self._shortcut = CheckedShortcut.choose(self._dataset, self.options, self.collator, self.reserve)
+        self._samples = self._dataset  # or what stands in for it
+        self._may_substitute, self._by_place = self.options.shortcuts and self._getitems is None, self.names_are_places
+        self.seeder, self._reseeds = start.seeds.for_batches(self.spec.roots), start.seeds.repeatable
+        self._loads, self._replays = 0, start.replays  # those without the shortcut count
         if start.replays:
-            self._lane.tripwire = None
+            self.lane.tripwire = None
         if self._reseeder and start.turns:
             self._reseeder.turns = start.turns | self._reseeder.turns
         # A Loader has said so already, whether it draws or not.
-        self._minds_ranks = start.seeds.by_indices or (start.seeds.ranks_overlap and self._spec.needs_framework)
+        self._minds_ranks = start.seeds.by_indices or (start.seeds.ranks_overlap and self.spec.needs_framework)
         self._number = self._place = 0
-        self._generators: dict[int, np.random.Generator] = {}
+        self._generators: dict[int, np.random.Generator] = {}  # that `rng()` has given in this batch, by offset
 
-    def _indexable(self) -> Any:
-        return self._spec.dataset
+    def indexable(self) -> Any:
+        return self.spec.dataset
+
+    # The path of every batch.
+
+    def load(self, task: Task, indices: Any) -> Any:
+        if (batch := self._try_shortcut(task, indices)) is not None:
+            return batch
+        self._loads += 1
+        if self._loads == 2 and self._replays:
+            return self._load_watching_generators(task, indices)
+        self._number, self._place = task.number, task.place
+        if type(indices) is Indices:
+            indices = listed = indices.tolist()
+        else:
+            listed = [indices] if not self._batched else indices if type(indices) is list else list(indices)
+        self.names = range(task.place, task.place + len(listed)) if self._by_place else listed
+        if self._first_batch is None:
+            self._first_number, self._first_batch = task.number, () if self._by_place else listed
+        if self._minds_ranks:
+            return self._load_among_ranks(task, indices, listed)
+        if self._is_plain and listed and not (task.one_by_one or task.omit or self._may_substitute):
+            return self._make_plainly(listed)
+        return self._load_with_care(task, indices, listed)
+
+    def load_by_shortcut(self, task: Task, indices: Any) -> Any:
+        return self._try_shortcut(task, indices)
+
+    def _try_shortcut(self, task: Task, indices: Any) -> Any:
+        if self._shortcut is None or task.one_by_one or task.omit:
+            return None
+        started = perf_counter()
+        if (batch := self._shortcut.make(indices, self.note)) is not None:
+            self.names = indices if self._batched else [indices]
+            self.samples = len(self.names)
+            self.lane.fetching += perf_counter() - started
+        return batch
+
+    def _make_plainly(self, listed: list[Any]) -> Any:
+        self._restart()
+        if self._batched:
+            builder = self.collator.start(len(listed), self.names)
+            self.lane.fetch_run(self._samples, listed, builder.add)
+        else:
+            single = [self.lane.fetch(self._samples, listed[0], 0)]
+            self.board.phase = COLLATE
+        self.samples = len(listed)
+        if self.lane.slow:
+            self.note_slow()
+        return builder.result() if self._batched else self.collator.finish(single, False)
+
+    def _restart(self) -> None:
+        """Begins an attempt at the batch, with the same draws as any other."""
+        if self._reseeds:
+            self.seeder.seed(self._number)
+        if self._generators:
+            self._generators = {}
+        self.lane.begin_batch()
+        self.board.phase = FETCH
+
+    # The worker's life.
 
     def being_initialised(self, start: EpochStart) -> AbstractContextManager[None]:
         """A single persistent worker's generators run on from epoch to epoch, just as without workers."""
-        options = self._spec.options
+        options = self.spec.options
         if options.persistent_workers and options.num_workers == 1:
             return nullcontext()
-        self._reseeder = Reseeder(self._spec.roots, self._lane, partial(self._key_for_turn, self._worker_key))
+        self._reseeder = Reseeder(self.spec.roots, self.lane, partial(self._key_for_turn, self.worker_key))
         return self._reseeder.being_initialised(options.worker_init_fn is not None, may_have_any=start.turns != {})
 
     def _key_for_turn(self, worker_key: int, turn: int | None) -> int | None:
         """An epoch may have had other workers before: after a resume or a death, or in a pass that was set aside."""
-        options = self._spec.options
+        options = self.spec.options
         if options.num_workers == 1 and turn == self._first_number == 0:
             return None
-        key = worker_key if turn is None else derive(turn, self._spec.id)
+        key = worker_key if turn is None else derive(turn, self.spec.id)
         return derive(key, self._first_number, options.persistent_workers)
 
     def being_told_the_epoch(self) -> AbstractContextManager[None]:
@@ -105,10 +170,10 @@ class IndexedFetcher(BatchMaker, Fetcher):
 
     def repeat(self, indices: Any) -> None:
         if indices:
-            dataset, batched = self._spec.dataset, self._spec.batched
+            dataset, batched = self.spec.dataset, self.spec.batched
             getitems = batched and batched_getter(dataset)
             samples = getitems(indices) if getitems else [dataset[index] for index in indices]
-            self._spec.options.collate_fn(samples if batched else samples[0])
+            self.spec.options.collate_fn(samples if batched else samples[0])
 
     def close(self) -> None:
         threads, self._threads = self._threads, None
@@ -116,34 +181,36 @@ class IndexedFetcher(BatchMaker, Fetcher):
             threads.close()
 
     def rng(self, lane: Lane | None = None) -> np.random.Generator:
-        offset = (lane or self._lane).offset
+        offset = (lane or self.lane).offset
         if offset not in self._generators:
-            key = self._seeds.rng_key(self._number, None if offset < 0 else self._place + offset)
+            key = self.seeds.rng_key(self._number, None if offset < 0 else self._place + offset)
             self._generators[offset] = self.worker_rng() if key is None else generators.generator_for(key)
         return self._generators[offset]
 
     def rng_for_other_threads(self) -> Any:
-        return None if self._seeds.repeatable else self.worker_rng
+        return None if self.seeds.repeatable else self.worker_rng
 
     def annotate(self, error: BaseException) -> BaseException:
-        if not self._spec.needs_framework and is_table_of_columns(self._spec.dataset):
+        if not self.spec.needs_framework and is_table_of_columns(self.spec.dataset):
             add_note(
-                error, f"Indexing a {type(self._spec.dataset).__name__} gives columns. For its rows, use {_ARRAYS}."
+                error, f"Indexing a {type(self.spec.dataset).__name__} gives columns. For its rows, use {_ARRAYS}."
             )
-        if self._board.phase == FETCH:
-            offset = self._lane.offset
-            note_file(error, self._spec.dataset, self._names[offset] if offset >= 0 else None)
+        if self.board.phase == FETCH:
+            offset = self.lane.offset
+            note_file(error, self.spec.dataset, self.names[offset] if offset >= 0 else None)
         return super().annotate(error)
 
+    # Batches that need more care: on several ranks, with skips, with threads, or of wrapped datasets.
+
     def _load_among_ranks(self, task: Task, indices: Any, listed: list[Any]) -> Any:
-        if self._seeds.by_indices:
+        if self.seeds.by_indices:
             salt = digest.extend((0, 0), listed)
             self._number, self._place = derive(self._number, *salt) >> 2, derive(self._place, *salt) >> 2
             return self._load_with_care(task, indices, listed)
         self._restart()
         seeded, batch = generators.fingerprint(), self._load_with_care(task, indices, listed)
         if self._generators or self.seeder.seeds_transforms or generators.fingerprint() != seeded:
-            self._warn(_RANKS_OVERLAP)
+            self.note().warnings.append(_RANKS_OVERLAP)
         self._minds_ranks = self._loads < _WATCHED_LOADS
         return batch
 
@@ -169,35 +236,35 @@ class IndexedFetcher(BatchMaker, Fetcher):
             raise
 
     def _explain_refusal(self, error: Exception, omit: set[int]) -> None:
-        if omit and self._board.phase == COLLATE and self._collator.stacking is None:
-            first, size = min(omit), len(self._names)
+        if omit and self.board.phase == COLLATE and self.collator.stacking is None:
+            first, size = min(omit), len(self.names)
             cause = self.notes and self.notes.skipped.get(first)
             add_note(
                 error,
                 f"collate_fn refused a shortened batch, of {size - len(omit)} samples and not {size}. max_skips had "
-                f"left out sample {show(clean_index(self._names[first]))}"
+                f"left out sample {show(clean_index(self.names[first]))}"
                 f"{f' ({summary(cause)})' if cause else ''}{', among others' * (len(omit) > 1)}. Make "
                 "collate_fn accept fewer samples, or have the dataset give another in place of a bad one.",
             )
 
     def _load_watching_generators(self, task: Task, indices: Any) -> Any:
         """A replay's second batch. A generator that is seeded for each sample ends where it ended after the first."""
-        owned = OwnedGenerators(self._spec.roots)
+        owned = OwnedGenerators(self.spec.roots)
         states, batch = owned.states(), self.load(task, indices)
         self.note().drew_from = next(iter(owned.moved_since(states)), None)
         return batch
 
     def _try_substitute(self, listed: list[Any]) -> None:
         def before_sample(offset: int) -> None:
-            self._board.phase, self._lane.offset = FETCH, offset
+            self.board.phase, self.lane.offset = FETCH, offset
 
         if self._samples is not self._dataset:
             self._samples.start_batch()
             return
         self._may_substitute = False
         # Only the stacker can be given a Deferred, and threads had better do their own writing.
-        stacks = self._collator.stacking is not None and not self._collator.is_customised(())
-        defer = stacks and self._options.threads_per_worker == 1
+        stacks = self.collator.stacking is not None and not self.collator.is_customised(())
+        defer = stacks and self.options.threads_per_worker == 1
         if (found := choose_substitute(self._dataset, listed, defer, before_sample, self.note)) is not None:
             self._samples, self._may_substitute = found, True  # so that each batch comes here
 
@@ -214,32 +281,32 @@ class IndexedFetcher(BatchMaker, Fetcher):
             wanted = [listed[offset] for offset in offsets] if omit else indices
             started = perf_counter()
             samples = self._getitems(wanted) if self._getitems else []
-            self._lane.fetching += perf_counter() - started
-            self._board.phase = COLLATE
-            return self._collator.collate(samples, [self._names[i] for i in offsets] if omit else self._names)
+            self.lane.fetching += perf_counter() - started
+            self.board.phase = COLLATE
+            return self.collator.collate(samples, [self.names[i] for i in offsets] if omit else self.names)
         kept: list[Any] = []
-        builder = self._collator.start(len(offsets), kept)
+        builder = self.collator.start(len(offsets), kept)
         fetch = self._fetch_by_part if self._has_parts else self._fetch_in_turn
-        outcomes = (fetch if self._options.threads_per_worker == 1 else self._fetch_together)(listed, offsets)
+        outcomes = (fetch if self.options.threads_per_worker == 1 else self._fetch_together)(listed, offsets)
         for offset, (sample, error) in zip(offsets, outcomes):
             if error is not None:
                 self._skip_or_raise(offset, error)
                 continue
-            kept.append(self._names[offset])
-            self._board.phase = COLLATE
+            kept.append(self.names[offset])
+            self.board.phase = COLLATE
             builder.add(sample)
         self.samples = len(kept)
         if not kept:
             return None
-        if self._lane.slow:
-            self._note_slow()
-        self._board.phase = COLLATE  # also if the last sample was skipped
+        if self.lane.slow:
+            self.note_slow()
+        self.board.phase = COLLATE  # also if the last sample was skipped
         return builder.result()
 
     def _fetch_in_turn(self, listed: list[Any], offsets: Sequence[int]) -> Any:
         for offset in offsets:
             try:
-                outcome = self._lane.fetch(self._samples, listed[offset], offset), None
+                outcome = self.lane.fetch(self._samples, listed[offset], offset), None
             except Exception as error:
                 yield None, error
             else:
@@ -254,51 +321,51 @@ class IndexedFetcher(BatchMaker, Fetcher):
             column = CarefulGatherer(lambda values, _: values, self._reuses[number])
             for offset in offsets:
                 try:
-                    column.add(None if offset in errors else self._lane.fetch(dataset, listed[offset], offset))
+                    column.add(None if offset in errors else self.lane.fetch(dataset, listed[offset], offset))
                 except Exception as error:
                     if not self._may_blame(error):
                         raise
                     errors[offset] = error
                     column.add(None)
             columns.append(column.result())
-        self._lane.offset = -1
+        self.lane.offset = -1
         return [(join(iter(values)), errors.get(offset)) for offset, values in zip(offsets, zip(*columns))]
 
     def _fetch_together(self, listed: list[Any], offsets: Sequence[int]) -> Any:
         if (threads := self._threads) is None:
-            in_worker = self._reserve is not None
-            threads = self._threads = FetchThreads(self._options.threads_per_worker, self._board, in_worker)
+            in_worker = self.reserve is not None
+            threads = self._threads = FetchThreads(self.options.threads_per_worker, self.board, in_worker)
         started = perf_counter()
         outcomes = threads.run([partial(self._fetch_on_thread, listed[offset], offset) for offset in offsets])
-        self._lane.fetching += perf_counter() - started
+        self.lane.fetching += perf_counter() - started
         return outcomes
 
     def _fetch_on_thread(self, index: Any, offset: int, lane: Lane) -> Any:
-        lane.slow_from = self._lane.slow_from
+        lane.slow_from = self.lane.slow_from
         lane.begin_batch()
         generators.scope.source = partial(self.rng, lane)
         try:
             sample = lane.fetch(self._samples, index, offset)
         finally:
             generators.scope.source = None  # an idle thread must not keep the dataset alive
-        self._lane.slow.extend(lane.slow)
+        self.lane.slow.extend(lane.slow)
         return tree.snapshot(sample, subclasses=True)  # the thread's next sample may be made in the same buffer
 
     def _may_blame(self, error: BaseException) -> bool:
         """Whether it may be taken for a bad sample. In a worker, a signal handler is the dataset's own time limit."""
-        in_worker = self._reserve is not None
+        in_worker = self.reserve is not None
         return self._may_skip and isinstance(error, Exception) and (in_worker or not from_signal_handler(error))
 
     def _skip_or_raise(self, offset: int, error: BaseException) -> None:
-        self._board.phase, self._lane.offset = FETCH, offset
+        self.board.phase, self.lane.offset = FETCH, offset
         if not self._may_blame(error):
             raise error
         self.note().skipped[offset] = self.annotate(error)
-        self._lane.offset = -1
+        self.lane.offset = -1
 
     def _find_failing(self, listed: list[Any], omit: Collection[int]) -> set[int]:
         """Makes a batch of each sample alone, and returns the offsets of those that are to blame."""
-        phase, collated_any = self._board.phase, False
+        phase, collated_any = self.board.phase, False
         bad: dict[int, BaseException] = {}
         refused: dict[int, BaseException] = {}
         self._restart()
@@ -306,16 +373,16 @@ class IndexedFetcher(BatchMaker, Fetcher):
             if offset in omit:
                 continue
             try:
-                self._board.phase, self._lane.offset = FETCH, offset
+                self.board.phase, self.lane.offset = FETCH, offset
                 samples = self._getitems([index]) if self._getitems else [self._dataset[index]]
-                self._board.phase = COLLATE
-                self._options.collate_fn(samples if self._spec.batched else samples[0])
+                self.board.phase = COLLATE
+                self.options.collate_fn(samples if self.spec.batched else samples[0])
                 collated_any = True
             except Exception as error:
                 if not self._may_blame(error):
                     raise
-                (bad if self._board.phase == FETCH else refused)[offset] = self.annotate(error)
-        self._board.phase, self._lane.offset = phase, -1
+                (bad if self.board.phase == FETCH else refused)[offset] = self.annotate(error)
+        self.board.phase, self.lane.offset = phase, -1
         if collated_any:  # or else collate_fn may refuse any batch of one
             bad |= refused
         self.note().skipped |= bad

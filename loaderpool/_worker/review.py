@@ -22,7 +22,7 @@ class Reviewer(Fetcher):
     """Stands in for the fetcher. Its batch is a Verdict."""
 
     def __init__(self, fetcher: Fetcher, differences: list[Difference]) -> None:
-        super().__init__(fetcher._spec, fetcher._board, fetcher._reserve)
+        super().__init__(fetcher.spec, fetcher.board, fetcher.reserve)
         self._fetcher, self._differences, self._explorer = fetcher, differences, Explorer()
 
     def load(self, task: Task, indices: Any) -> Verdict:
@@ -30,7 +30,7 @@ class Reviewer(Fetcher):
 
     def _find(self, place: Place) -> Any:
         if place.owner is None:
-            return self._spec.roots[place.key]
+            return self.spec.roots[place.key]
         return self._explorer.part(self._find(place.owner), place)
 
     def _has(self, difference: Difference) -> bool:
@@ -43,7 +43,7 @@ class Reviewer(Fetcher):
             return difference.may_be_scratch and own != difference.old
         if difference.old is not None and own != difference.old:
             # The stream has moved it, or else worker_init_fn may have, which would then have to run again.
-            return self._spec.options.worker_init_fn is None
+            return self.spec.options.worker_init_fn is None
         with ignoring(LookupError, TypeError):
             if difference.pickled and place.owner is not None and not place.kind.is_computed:
                 owner, value = self._find(place.owner), pickle.loads(difference.pickled)
@@ -65,7 +65,7 @@ def inherit(fetcher: Fetcher, legacy: Legacy) -> None:
     """In the worker that takes another's place, after worker_init_fn."""
     if "torch" in legacy.global_states:
         load_framework()
-    roots = fetcher._spec.roots
+    roots = fetcher.spec.roots
     if not legacy.owned_states.items() <= OwnedGenerators(roots).states().items():
         # The first batch may have made one of them, or drawn a table that has to stay the same.
         with ignoring(Exception):

@@ -37,17 +37,17 @@ class StreamFetcher(Fetcher):
         self.close()
         super().begin(start)
         seeded, mark = start.seeds.repeatable, start.mark
-        self._passes = 0 if seeded else self._passes + 1  # a keyed epoch has a key of its own
-        self._size = self._options.batch_size or 1
+        self.passes = 0 if seeded else self.passes + 1  # a keyed epoch has a key of its own
+        self._size = self.options.batch_size or 1
         self._failure = mark.failures[-1] if mark.failures else None
-        self.seeder = start.seeds.for_stream(self._stream_number(), self._spec.roots)
+        self.seeder = start.seeds.for_stream(self.stream_number(), self.spec.roots)
         if mark.ended:
             return
-        self._count_readers(1 if start.reads_alone else self._options.num_workers, is_at_start=not mark.batches)
-        self._board.phase, self._is_repeating = FETCH, True
+        self._count_readers(1 if start.reads_alone else self.options.num_workers, is_at_start=not mark.batches)
+        self.board.phase, self._is_repeating = FETCH, True
         self.seeder.seed(0)
         stream = self._iterable()
-        draws = StreamDraws(self.worker_rng(), seeded, shared=self._reserve is None and not seeded)
+        draws = StreamDraws(self.worker_rng(), seeded, shared=self.reserve is None and not seeded)
         self._cursor = cursor = StreamCursor(stream, self._size, weakref.proxy(self), draws)
         before = stateful.epoch_of(stream)
         cursor.start(mark)
@@ -62,27 +62,27 @@ class StreamFetcher(Fetcher):
     @contextmanager
     def being_initialised(self, start: EpochStart) -> Iterator[None]:
         """A worker_init_fn that changes more in the stream than its seeds may have given it a part."""
-        options = self._spec.options
+        options = self.spec.options
         if not (self.is_worker and options.worker_init_fn and options.num_workers > 1):
             yield
             return
-        (before := AsSent({"dataset": self._spec.dataset}, forks=True)).arm()
+        (before := AsSent({"dataset": self.spec.dataset}, forks=True)).arm()
         yield
         self._was_changed = any(not is_seeding(change) for change in before.changes())
 
     def _count_readers(self, readers: int, is_at_start: bool) -> None:
         self._witness = None
-        if self.is_worker and self._reserve is not None:
+        if self.is_worker and self.reserve is not None:
             worker_info.count_workers(readers)
             if readers > 1:
                 compares = is_at_start and not self._was_changed
-                self._witness = Witness(self._spec.dataset, compares, self._options.worker_init_fn is not None)
+                self._witness = Witness(self.spec.dataset, compares, self.options.worker_init_fn is not None)
 
     def _iterable(self) -> Any:
-        return self._spec.dataset
+        return self.spec.dataset
 
     def _builder(self) -> Builder:
-        return self._collator.start(self._size, None)
+        return self.collator.start(self._size, None)
 
     def close(self) -> None:
         old, self._cursor = self._cursor, None
@@ -91,24 +91,24 @@ class StreamFetcher(Fetcher):
 
     def rng(self) -> np.random.Generator:
         # Reading forward needn't collate, so collating mustn't draw from the stream's generator.
-        if self._board.phase != COLLATE:
+        if self.board.phase != COLLATE:
             return self.worker_rng()
         if self._batch_rng is None:
-            self._batch_rng = generators.generator_for(derive(self._worker_key, self._passes, self._number))
+            self._batch_rng = generators.generator_for(derive(self.worker_key, self.passes, self._number))
         return self._batch_rng
 
     def start_batch(self, number: int, seeded_as: int) -> None:
         self._number, self._batch_rng = number, None
         if self._is_repeating:
-            self._board.steps += 1  # which a timeout counts as progress
-        self._lane.begin_batch()
+            self.board.steps += 1  # which a timeout counts as progress
+        self.lane.begin_batch()
         self.seeder.seed(seeded_as)
 
     def read_run(self, items: Any, count: int, add: Add) -> int:
-        return self._lane.read_run(items, count, add)
+        return self.lane.read_run(items, count, add)
 
     def builder_to_repeat(self) -> Builder | None:
-        return None if self._seeds.repeatable else self._builder()
+        return None if self.seeds.repeatable else self._builder()
 
     def load(self, task: Task, indices: Any) -> Any:
         if (cursor := self._cursor) is None:
@@ -119,7 +119,7 @@ class StreamFetcher(Fetcher):
         if cursor.warnings or cursor.anew:
             self.note().warnings += cursor.warnings
             self.note().anew, cursor.anew, cursor.warnings = cursor.anew, None, []
-        if is_live := self._reserve is None and cursor.stateful:
+        if is_live := self.reserve is None and cursor.stateful:
             self.note().live = cursor
         builder = self._builder()
         witness = self._witness if self._witness and self._witness.is_comparing and not worker_info.asked else None
@@ -130,9 +130,9 @@ class StreamFetcher(Fetcher):
                 witness.noting(builder.add) if witness else builder.add, task.wants_snapshot, prepare
             )
             if self.samples < self._size:
-                cursor.end(carries_over=self._options.keeps_dataset and self.is_worker)
+                cursor.end(carries_over=self.options.keeps_dataset and self.is_worker)
                 self.close()
-                if not self.samples or self._options.drop_last:
+                if not self.samples or self.options.drop_last:
                     raise StreamEnded
             cursor.resting = is_live and self._cursor is not None
             batch = self._collate(builder)
@@ -158,16 +158,16 @@ class StreamFetcher(Fetcher):
             self.note().unasked = self._witness.at_end()
 
     def _collate(self, builder: Builder) -> Any:
-        if self._lane.slow:
-            self._note_slow((self._number - 1) * self._size)
-        self._board.phase = COLLATE
+        if self.lane.slow:
+            self.note_slow((self._number - 1) * self._size)
+        self.board.phase = COLLATE
         return builder.result()
 
     def _note_failure(self, cursor: StreamCursor) -> None:
         if cursor.mark.ended:
             return
-        in_stream = self._board.phase == FETCH
-        taken = max(self._lane.taken + in_stream, 1)
+        in_stream = self.board.phase == FETCH
+        taken = max(self.lane.taken + in_stream, 1)
         self._report_failure((self._number, taken, 0 if in_stream else -1))
         if cursor.stateful:
             cursor.drop_anchor(after_failure=True)
@@ -178,5 +178,5 @@ class StreamFetcher(Fetcher):
 
     def _identify_item_after_failure(self) -> None:
         assert self._failure is not None and self._cursor is not None
-        self._lane.taken = 0
+        self.lane.taken = 0
         self._report_failure((*self._failure[:2], self._cursor.digest_of_next()))

@@ -84,7 +84,7 @@ class Adopted(DataLoader[Any]):
     def _lp_on_update_state_dict(self, theirs: Any, wrapper: Any) -> None:
         """It calls this before each read ahead. A dispatcher reads a batch for each rank, all for one step."""
         for_one_step = wrapper.state.num_processes if self._lp_is_dispatched and not wrapper.split_batches else 1
-        if wrapper.end_of_dataloader or not self._lp_kept.counters.batches % for_one_step:
+        if wrapper.end_of_dataloader or not self._lp_kept.counters.totals.batches % for_one_step:
             self._lp_host.shown = self._lp_checkpoint(fresh=wrapper.use_stateful_dataloader)
 
     def _lp_on_state_dict(self, theirs: Any, wrapper: Any) -> dict[str, Any]:

@@ -13,10 +13,9 @@ from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampl
 from loaderpool._base import LoaderBase
 from loaderpool._compat import WeakBag, load_framework
 from loaderpool._errors import warn
-from loaderpool._native.flow import END
 from loaderpool._options import Options, flag
 from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
-from loaderpool._pipeline import BetweenIterators, Iterator, Plan, Stage
+from loaderpool._pipeline import END, BetweenIterators, Iterator, Plan, Stage
 from loaderpool._pools import Cluster, check_cluster, makes_processes
 from loaderpool._report import report_at_exit
 
@@ -78,7 +77,7 @@ class TorchIterator(Iterator, _TorchIterator):  # type: ignore[misc]
                 batch = self._prepare()
         else:
             batch = self._prepare()
-        if self._counters.batches == self._reported_length and batch is not END:
+        if self._counters.totals.batches == self._reported_length and batch is not END:
             length, self._reported_length = self._reported_length, None
             warn(
                 f"Length of IterableDataset was reported to be {length}, but more batches than that have been "
@@ -96,7 +95,7 @@ class TorchIterator(Iterator, _TorchIterator):  # type: ignore[misc]
     def _workers(self) -> list[Any]:
         return [] if self._pipeline is None else self._pipeline.pool.handles()
 
-    _num_yielded = property(lambda self: self._counters.batches)
+    _num_yielded = property(lambda self: self._counters.totals.batches)
     _num_workers = property(lambda self: self._plan.source.options.num_workers)
     _dataset = property(lambda self: self._plan.source.dataset)
     _base_seed = property(lambda self: self._epoch and self._epoch.seeds.base)

@@ -36,7 +36,7 @@ class OrderWatch:
 
     def begin(self, source: Source, counters: Any, warn_once: WarnOnce) -> None:
         """At a pass's first `next()`, since some frameworks set the epoch only after `iter()`."""
-        if self._counters is not None and self._counters.batches >= self._length:
+        if self._counters is not None and self._counters.totals.batches >= self._length:
             self._finished = self._order
         _repeating.discard(self)
         self._optimizers.clear()
@@ -51,9 +51,9 @@ class OrderWatch:
 
     def on_step(self, optimizer: Any) -> None:
         self._steps += 1
-        batches = self._counters.batches
+        batches = self._counters.totals.batches
         is_kept = self._optimizers.setdefault(optimizer, batches) < batches  # and not made for a single batch
-        if self._counters.ended or self._steps > _MOST_STEPS * batches:
+        if self._counters.lasted is not None or self._steps > _MOST_STEPS * batches:
             _repeating.discard(self)
         elif is_kept and batches > 1 and (batches < self._length or self._steps >= batches):
             _repeating.discard(self)

@@ -10,7 +10,7 @@ from support import Made, Seasons, flat
 
 from loaderpool import Loader
 from loaderpool._pipeline import history
-from loaderpool._pipeline.pipeline import Pipeline
+from loaderpool._pipeline.stats import Counters
 
 
 @pytest.mark.parametrize("tell", [False, True])
@@ -56,10 +56,8 @@ def good_batches(loader):
 
 
 def test_each_error_of_a_stream_is_sent_once_and_all_are_resumed(monkeypatch):
-    sizes, read = [], Pipeline._read_notes
-    monkeypatch.setattr(
-        Pipeline, "_read_notes", lambda *given: (sizes.append(len(pickle.dumps(given[2].notes))), read(*given))
-    )
+    sizes, note = [], Counters.note
+    monkeypatch.setattr(Counters, "note", lambda *given: (sizes.append(len(pickle.dumps(given[1]))), note(*given)))
     with Loader(Records(), num_workers=1, seed=0) as loader, Loader(Records(), num_workers=1, seed=0) as resumed:
         assert flat(itertools.islice(good_batches(loader), 300))[-1] == 599 and max(sizes) < 600
         resumed.load_state_dict(loader.state_dict())

@@ -152,7 +152,7 @@ def test_a_quick_worker_does_not_run_far_ahead_while_a_slow_one_is_awaited():
     with Loader(Whole(10**9), 4, num_workers=2, in_order=False, worker_init_fn=dawdle) as loader:
         batches = iter(loader)
         first = flat([next(batches)])
-        assert batches._pipeline._scheduler.undelivered < 30
+        assert batches._pipeline.scheduler.undelivered < 30
         assert first + flat(itertools.islice(batches, 39)) == list(range(160))
 
 

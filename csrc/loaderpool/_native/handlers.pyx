@@ -41,13 +41,12 @@ cdef note(handler):
             return
 
 
-cdef int note_usual_handlers() except -1:
+def note_usual_handlers():
     """Quick enough for every batch."""
     for number in USUAL:
         handler = getsignal(number)
         if callable(handler):
             note(handler)
-    return 0
 
 
 def note_handlers():

@@ -1,42 +1,47 @@
-"""The path of every batch that is made on the training loop's own thread."""
+"""Running a fetcher on the training loop's own thread. No signal handler can keep this from undoing what it sets."""
 
-from loaderpool._native.mailbox cimport Mailbox
+cimport cython
+
 from loaderpool._native.tasks cimport BATCH, Reply, Task
 
 
-cdef class Runner:
-    cdef public list _fetchers, _loading
-    cdef public Mailbox _mailbox
-    cdef public object _surround, _scope, _import_watch
+@cython.final
+cdef class InlineRunner:
+    """`scope` and `loading` are those of `generators`. `import_watch` is None once the framework has been imported.
 
-    cpdef _run(self, fetcher, action, tuple arguments):
-        scope, watch = self._scope, self._import_watch
+    `surround`, unless it is None, makes a context for each call of the user's code.
+    """
+
+    cdef object scope, import_watch, surround
+    cdef list loading
+
+    def __cinit__(self, scope, list loading not None, import_watch, surround):
+        self.scope, self.loading, self.import_watch, self.surround = scope, loading, import_watch, surround
+
+    def make(self, int worker, Task task not None, fetcher):
+        cdef Reply reply = Reply.__new__(Reply)
+        reply.worker, reply.outcome, reply.number = worker, BATCH, task.number
+        indices = task.indices.open() if isinstance(task.indices, Reply) else task.indices
+        batch = fetcher.load_by_shortcut(task, indices)
+        reply.value = self.call(fetcher, fetcher.load, (task, indices)) if batch is None else batch
+        reply.samples = fetcher.samples
+        return reply
+
+    cpdef call(self, fetcher, action, tuple arguments):
+        """Meanwhile the fetcher answers `rng()`, and seeds a framework that is imported."""
+        scope, watch = self.scope, self.import_watch
         source, on_import = scope.source, watch and watch.on_this_thread
-        self._loading.append(None)
+        self.loading.append(None)
         try:
             scope.source = fetcher.rng
             if watch is not None:
                 watch.on_this_thread = fetcher.seed_framework
-            if self._surround is None:
+            if self.surround is None:
                 return action(*arguments)
-            with self._surround():
+            with self.surround():
                 return action(*arguments)
         finally:
             scope.source = source
             if watch is not None:
                 watch.on_this_thread = on_import
-            self._loading.pop()
-
-    def submit(self, int worker, Task task not None):
-        cdef Reply reply = Reply.__new__(Reply)
-        reply.worker, reply.outcome, reply.number = worker, BATCH, task.number
-        fetcher = self._fetchers[worker]
-        indices = task.indices.open() if isinstance(task.indices, Reply) else task.indices
-        try:
-            batch = fetcher.load_by_shortcut(task, indices)
-            reply.value = self._run(fetcher, fetcher.load, (task, indices)) if batch is None else batch
-            reply.samples = fetcher.samples
-        except Exception as error:
-            self._on_error(fetcher, reply, error)
-        reply.notes, fetcher.notes = fetcher.notes, None
-        self._mailbox.replies.append(reply)  # nobody waits: this is the thread that reads it
+            self.loading.pop()

@@ -1,5 +1,6 @@
 """The account of numbered batches as they are drawn and delivered, with a short way to draw ordinary ones."""
 
+cimport cython
 from libc.stdint cimport int64_t
 
 from loaderpool._native.indices cimport IndexReader, Indices, as_indices
@@ -37,25 +38,34 @@ cpdef tuple extend_by_long_key(tuple digest, key):
     return crc32(ONE, digest[0]), crc32(words, digest[1] + len(key)) | ABRIDGED
 
 
+@cython.final
 cdef class Ledger:
-    cdef public bint exhausted
-    cdef public object _head
-    cdef public dict _waiting
-    cdef public list _done
+    """`head` is the Mark up to which batches have been drawn. `waiting` has the undelivered ones' numbers, each with
+    the mark before it, and `done` the spans of those that were delivered before a resume.
+    """
+
+    cdef readonly object head
+    cdef readonly dict waiting
+    cdef readonly list done
     cdef IndexReader reader
     cdef object sizer
     cdef bint digests
 
-    def _draw_quickly(self, IndexReader reader, sizer, bint digests):
+    def __cinit__(self, head, list done not None):
+        self.head, self.waiting, self.done = head, {}, done
+
+    def read_from(self, IndexReader reader, sizer=None, bint digests=False):
+        """From now on, `sizer.batch_size` plain ints of `reader` make a batch. With no `sizer`, one key does."""
         self.reader, self.sizer, self.digests = reader if little_endian else None, sizer, digests
 
-    cdef tuple draw(self):
+    def draw(self):
+        """The reader's next batch as a Drawn, or None. Whatever is unusual stays in the reader."""
         if self.reader is None:
-            return self._draw()
+            return None
         cdef Py_ssize_t count = 1 if self.sizer is None else self.sizer.batch_size
         taken = self.reader.take(count)
         cdef Indices indices = as_indices(taken)
-        cdef tuple head = <tuple>self._head
+        cdef tuple head = <tuple>self.head
         if indices is not None and indices.count == count > 0:
             digest = (crc32(indices.data, head[2][0]), head[2][1]) if self.digests else head[2]
             return indices.items[0] if self.sizer is None else indices, indices, head[1], self.after(count, digest)
@@ -65,33 +75,18 @@ cdef class Ledger:
                 key = key.copy()  # the sampler may reuse it
                 return key, [key], head[1], self.after(1, digest)
         self.reader.put_back(taken)
-        return self._draw()
-
-    cdef after(self, Py_ssize_t count, digest):
-        cdef tuple head = <tuple>self._head
-        return new_tuple(type(self._head), (head[0] + 1, head[1] + count, digest, head[3], head[4], head[5], head[6]))
-
-    def pull(self):
-        cdef int64_t number
-        cdef bint wanted
-        while not self.exhausted:
-            try:
-                drawn = self.draw()
-            except Exception as error:
-                self._stop_at(error)
-                return None
-            if drawn is None:
-                return None
-            indices, names, place, after = drawn
-            number = self._head[0]
-            wanted = not self._done or number < self._done[0][0]
-            if wanted:
-                self._waiting[number] = self._head
-            self._head = after
-            if wanted:
-                return Task.__new__(Task, number, place, indices, names)
-            self._done = [span for span in self._done if span[1] > number + 1]
         return None
 
-    def delivered(self, Task task not None, notes):
-        del self._waiting[task.number]
+    cdef after(self, Py_ssize_t count, digest):
+        cdef tuple head = <tuple>self.head
+        return new_tuple(type(self.head), (head[0] + 1, head[1] + count, digest, head[3], head[4], head[5], head[6]))
+
+    def enter(self, tuple drawn not None):
+        """Moves the head past a batch. Returns its task, unless it is done."""
+        indices, names, place, after = drawn
+        cdef int64_t number = self.head[0]
+        if self.done and number >= self.done[0][0]:
+            self.head, self.done = after, [span for span in self.done if span[1] > number + 1]
+            return None
+        self.waiting[number], self.head = self.head, after
+        return Task.__new__(Task, number, place, indices, names)

@@ -55,7 +55,8 @@ cdef class Link:
         if type(task.indices) is Indices:
             message.size, message.body = RAW_INDICES, (<Indices>task.indices).data
         elif type(task.indices) is EncodedReply:  # a Feed's items go on as the feeder packed them
-            if (items := (<EncodedReply>task.indices).packed) is None:
+            items = (<EncodedReply>task.indices).packed
+            if items is None:
                 raise ValueError("the items of a task have been let go of")
             message.size, message.descriptor = items.size, items.descriptor
             message.body = bytes(items.body) if items.descriptor is None else b""

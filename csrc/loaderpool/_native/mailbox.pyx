@@ -4,6 +4,9 @@ from queue import Empty, SimpleQueue
 
 
 cdef class Mailbox:
+    cdef list replies  # holding the GIL is all the locking that it needs
+    cdef object signals
+
     def __cinit__(self):
         self.replies, self.signals = [], SimpleQueue()
 

@@ -97,6 +97,11 @@ def interrupt_is_held():
     return lp_signal_is_pending(SIGINT)
 
 
+def run_pending_handlers():
+    """Compiled code never does so by itself."""
+    PyErr_CheckSignals()
+
+
 def uninterrupted(action):
     lp_hold_signals(INTERRUPT)
     try:

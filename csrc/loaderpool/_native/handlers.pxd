@@ -1,1 +1,0 @@
-cdef int note_usual_handlers() except -1
