@@ -12,10 +12,12 @@ class Abandoned(BaseException):
 
 @final
 class Board:
-    phase: int
     steps: int
     reporter: int
     def __init__(self, shared: Region | None = None) -> None: ...
+    @property
+    def phase(self) -> int: ...
+    def enter(self, phase: int) -> None: ...
     @property
     def stop(self) -> bool: ...
     @property

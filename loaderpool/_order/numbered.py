@@ -8,7 +8,7 @@ from typing import Any
 from loaderpool._errors import raise_if_from_handler
 from loaderpool._marks import Mark
 from loaderpool._native.ledger import Ledger
-from loaderpool._protocol import Notes, Task
+from loaderpool._protocol import Task
 
 from .checkpoint import Position
 from .source import EpochOrder
@@ -23,22 +23,18 @@ class NumberedOrder(EpochOrder):
     def __init__(self, start: Mark, done: Iterable[tuple[int, int]]) -> None:
         self._ledger = Ledger(start, sorted(span for span in done if span[0] < span[1]))
         self._waiting: dict[int, Mark] = self._ledger.waiting
+        self.delivered = self._ledger.delivered  # type: ignore[method-assign]
 
     def pull(self) -> Task | None:
-        while not self.exhausted:
-            try:
-                drawn = self._ledger.draw() or self._draw(self._ledger.head)
-            except Exception as error:
-                raise_if_from_handler(error)
-                self.error, self.exhausted, drawn = error, True, None
-            if drawn is None:
-                break
-            if (task := self._ledger.enter(drawn)) is not None:
-                return task
-        return None
-
-    def delivered(self, task: Task, notes: Notes | None) -> None:
-        del self._waiting[task.number]
+        task = None
+        try:
+            while not self.exhausted and (task := self._ledger.pull()) is None:
+                if (drawn := self._draw(self._ledger.head)) is None or (task := self._ledger.enter(drawn)):
+                    break
+        except Exception as error:
+            raise_if_from_handler(error)
+            self.error, self.exhausted = error, True
+        return task
 
     @abstractmethod
     def _draw(self, head: Mark) -> Drawn | None:
@@ -70,9 +66,6 @@ class FinishedOrder(EpochOrder):
 
     def pull(self) -> None:
         return None
-
-    def delivered(self, task: Task, notes: Notes | None) -> None:
-        raise NotImplementedError
 
     def position(self, fresh: bool = False) -> Position:
         return self._position

@@ -75,9 +75,9 @@ class EpochOrder(ABC):
     def pull(self) -> Task | None:
         """None if there is no task just now."""
 
-    @abstractmethod
     def delivered(self, task: Task, notes: Notes | None) -> None:
         """Must change the position in its last statement, with no call after it: see `Pipeline.hand_over`."""
+        raise NotImplementedError
 
     @abstractmethod
     def position(self, fresh: bool = False) -> Position:

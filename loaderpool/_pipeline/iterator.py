@@ -47,7 +47,6 @@ class Iterator:
 
     _pipeline: Pipeline | None = None
     _unread: bool  # the next batch is the epoch's first
-    _is_watched: Callable[[], bool] | None = None  # says whether `_prepare_watched` is to be called
     _plan: Plan
     _epoch: OpenEpoch | None
     _stages: list[Stage] | None
@@ -61,6 +60,7 @@ class Iterator:
 
     def __init__(self, kept: BetweenIterators, plan: Plan) -> None:
         self._kept, self._legacies = kept, []
+        self._is_watched: Callable[[], bool] = bool  # while it says so, each batch goes through `_prepare_with_care`
         self._lock = threading.RLock()
         if kept.on_iter is not None:
             kept.on_iter()
@@ -72,30 +72,32 @@ class Iterator:
                 "This iterator belongs to the process that this one was forked from. Call iter() on the loader again."
             )
         note_usual_handlers()
-        with self._lock:
-            try:
-                if self._pipeline is None:
-                    self._go_on_alone()
-                batch = self._prepare_watched() if self._is_watched and self._is_watched() else self._prepare()
-            except StopIteration as stop:
-                raise _unmasked(stop) from stop
-            if batch is END:
-                self._on_end()
-                raise StopIteration
-            pipeline = self._pipeline
-            assert pipeline is not None
-            if not pipeline.leads:
-                self._take_the_lead()
-            pipeline.hand_over()
-            return batch
+        lock = self._lock
+        lock.acquire()  # quicker than `with`, and as safe in compiled code
+        try:
+            if pipeline is None or pipeline is not self._pipeline or self._unread or self._is_watched():
+                batch, pipeline = self._prepare_with_care(), self._pipeline
+                assert pipeline is not None
+            else:
+                batch = pipeline.next()
+            if batch is not END:
+                if not pipeline.leads:
+                    self._take_the_lead()
+                pipeline.hand_over()
+                return batch
+            self._on_end()
+        except StopIteration as stop:
+            raise _unmasked(stop) from stop
+        finally:
+            lock.release()
+        raise StopIteration
 
-    def _prepare(self) -> Any:
+    def _prepare_with_care(self) -> Any:
         """The next batch, or END. It doesn't count as delivered yet."""
-        pipeline = self._pipeline
-        assert pipeline is not None
-        return self._first(pipeline) if self._unread else pipeline.next()
-
-    _prepare_watched = _prepare
+        if self._pipeline is None:
+            self._go_on_alone()
+        assert self._pipeline is not None
+        return self._first(self._pipeline) if self._unread else self._pipeline.next()
 
     def _restart(self, plan: Plan) -> None:
         """Moves on to the next epoch, with the same workers if they can serve it."""

@@ -19,7 +19,7 @@ cdef class Pipeline:
     cdef public object copies
     cdef public bint leads
     cdef object __weakref__, _inbox, _order, _epoch, _ended_by, _transfer, _stages, _early, _unwanted
-    cdef object _warn_once, _history, _supervisor, _counters, _pid
+    cdef object _warn_once, _history, _supervisor, _counters, _pid, _pull, _submit, _delivered
     cdef list _latest
     cdef Totals _totals
     cdef Task _due, _failed

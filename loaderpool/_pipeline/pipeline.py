@@ -102,6 +102,7 @@ class Pipeline:
         )
         self._history.begin(epoch)
         self._epoch, self._order, self._makers = epoch, order, options.makers
+        self._pull, self._submit, self._delivered = order.pull, pool.submit, order.delivered  # looked up only once
         self._counters, self._totals = counters, counters.totals
         self._transfer = (
             StagesInNext(stages, counters.transfer) if stages and not pool.prefetches else counters.transfer
@@ -212,7 +213,7 @@ class Pipeline:
     def _advance(self, now: float) -> Task | None:
         """Takes the next finished task, and sends others in its place. None at the epoch's end."""
         if self._failed is not None:
-            self._order.delivered(self._failed, self._failed.reply.notes)
+            self._delivered(self._failed, self._failed.reply.notes)
             self._failed = None
         if not self._prefetches:
             self._fill()
@@ -241,14 +242,14 @@ class Pipeline:
         worker = self.scheduler.pick()
         while worker >= 0:
             started = self._totals.elapsed()
-            task = self._order.pull()
+            task = self._pull()
             self._totals.sampling += self._totals.elapsed() - started
             if task is None:
                 if self._looks_ahead and self._order.exhausted:
                     self._start_next_epoch_early()
                 return
             self.scheduler.add(task, worker)
-            self.pool.submit(worker, task)
+            self._submit(worker, task)
             worker = self.scheduler.pick()
 
     def _wait(self) -> Task | None:
@@ -325,7 +326,7 @@ class Pipeline:
         reply = task.reply
         self.mid_step = True
         try:
-            self._order.delivered(task, reply.notes)
+            self._delivered(task, reply.notes)
         except BaseException as error:
             self._on_error(error)
             raise

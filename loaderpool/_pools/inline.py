@@ -52,7 +52,7 @@ class InlinePool(Pool):
                 reply.fail(fetcher.annotate(error))
         if fetcher.notes is not None:
             reply.notes, fetcher.notes = fetcher.notes, None
-        self._mailbox.put(reply)
+        self._mailbox.add(reply)
 
     def inspect(self, worker: int) -> WorkerStatus:
         return WorkerStatus(worker, os.getpid())

@@ -5,7 +5,8 @@ from libc.stdint cimport int64_t
 from loaderpool._native.tasks cimport Task
 from loaderpool._worker.fetcher cimport Fetcher
 
-cdef object COLLATE, FETCH, Indices, perf_counter
+cdef int COLLATE, FETCH
+cdef object Indices, perf_counter
 
 cdef class IndexedFetcher(Fetcher):
     cdef object _dataset, _samples, _getitems, _shortcut, _threads, _reseeder, _reuses, _first_batch

@@ -120,7 +120,7 @@ class IndexedFetcher(Fetcher):
             self.lane.fetch_run(self._samples, listed, builder.add)
         else:
             single = [self.lane.fetch(self._samples, listed[0], 0)]
-            self.board.phase = COLLATE
+            self.board.enter(COLLATE)
         self.samples = len(listed)
         if self.lane.slow:
             self.note_slow()
@@ -133,7 +133,7 @@ class IndexedFetcher(Fetcher):
         if self._generators:
             self._generators = {}
         self.lane.begin_batch()
-        self.board.phase = FETCH
+        self.board.enter(FETCH)
 
     # The worker's life.
 
@@ -256,7 +256,8 @@ class IndexedFetcher(Fetcher):
 
     def _try_substitute(self, listed: list[Any]) -> None:
         def before_sample(offset: int) -> None:
-            self.board.phase, self.lane.offset = FETCH, offset
+            self.board.enter(FETCH)
+            self.lane.offset = offset
 
         if self._samples is not self._dataset:
             self._samples.start_batch()
@@ -282,7 +283,7 @@ class IndexedFetcher(Fetcher):
             started = perf_counter()
             samples = self._getitems(wanted) if self._getitems else []
             self.lane.fetching += perf_counter() - started
-            self.board.phase = COLLATE
+            self.board.enter(COLLATE)
             return self.collator.collate(samples, [self.names[i] for i in offsets] if omit else self.names)
         kept: list[Any] = []
         builder = self.collator.start(len(offsets), kept)
@@ -293,14 +294,14 @@ class IndexedFetcher(Fetcher):
                 self._skip_or_raise(offset, error)
                 continue
             kept.append(self.names[offset])
-            self.board.phase = COLLATE
+            self.board.enter(COLLATE)
             builder.add(sample)
         self.samples = len(kept)
         if not kept:
             return None
         if self.lane.slow:
             self.note_slow()
-        self.board.phase = COLLATE  # also if the last sample was skipped
+        self.board.enter(COLLATE)  # also if the last sample was skipped
         return builder.result()
 
     def _fetch_in_turn(self, listed: list[Any], offsets: Sequence[int]) -> Any:
@@ -357,7 +358,8 @@ class IndexedFetcher(Fetcher):
         return self._may_skip and isinstance(error, Exception) and (in_worker or not from_signal_handler(error))
 
     def _skip_or_raise(self, offset: int, error: BaseException) -> None:
-        self.board.phase, self.lane.offset = FETCH, offset
+        self.board.enter(FETCH)
+        self.lane.offset = offset
         if not self._may_blame(error):
             raise error
         self.note().skipped[offset] = self.annotate(error)
@@ -373,16 +375,18 @@ class IndexedFetcher(Fetcher):
             if offset in omit:
                 continue
             try:
-                self.board.phase, self.lane.offset = FETCH, offset
+                self.board.enter(FETCH)
+                self.lane.offset = offset
                 samples = self._getitems([index]) if self._getitems else [self._dataset[index]]
-                self.board.phase = COLLATE
+                self.board.enter(COLLATE)
                 self.options.collate_fn(samples if self.spec.batched else samples[0])
                 collated_any = True
             except Exception as error:
                 if not self._may_blame(error):
                     raise
                 (bad if self.board.phase == FETCH else refused)[offset] = self.annotate(error)
-        self.board.phase, self.lane.offset = phase, -1
+        self.board.enter(phase)
+        self.lane.offset = -1
         if collated_any:  # or else collate_fn may refuse any batch of one
             bad |= refused
         self.note().skipped |= bad

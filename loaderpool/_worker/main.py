@@ -37,9 +37,9 @@ def main(handover: Handover) -> None:
     try:
         _set_up(handover, board)
         worker.serve()
-        board.phase = Phase.LEAVING
+        board.enter(Phase.LEAVING)
     except Abandoned:
-        board.phase = Phase.LEAVING
+        board.enter(Phase.LEAVING)
     except BaseException as error:
         _die(error, handover, board, pid)
     worker.close()

@@ -88,7 +88,7 @@ class Worker:
                 )
             self._broken = pickle.dumps(PackedError(error))
         self._board.check_owner()
-        self._board.phase = Phase.IDLE
+        self._board.enter(Phase.IDLE)
 
     def _prepare(self, fetcher: Fetcher, start: EpochStart) -> None:
         self._fetcher, fetcher.notes = fetcher, None
@@ -109,7 +109,7 @@ class Worker:
         self._started = True
         self._spec = spec = self._handover.open_spec()
         gc.freeze()
-        self._board.phase = Phase.INIT
+        self._board.enter(Phase.INIT)
         self._slabs.spare = spec.options.prefetch + 2
         if spec.needs_framework:
             frameworks.load_framework()
@@ -151,7 +151,8 @@ class Worker:
         except Abandoned:
             runner.give_up()
             fetcher.take_fetch_ns()
-            fetcher.notes, self._board.phase = None, Phase.IDLE
+            fetcher.notes = None
+            self._board.enter(Phase.IDLE)
             return
         except BaseException as error:
             answer = request.answer(*self._pack_error(error, fetcher))

@@ -44,7 +44,8 @@ class StreamFetcher(Fetcher):
         if mark.ended:
             return
         self._count_readers(1 if start.reads_alone else self.options.num_workers, is_at_start=not mark.batches)
-        self.board.phase, self._is_repeating = FETCH, True
+        self.board.enter(FETCH)
+        self._is_repeating = True
         self.seeder.seed(0)
         stream = self._iterable()
         draws = StreamDraws(self.worker_rng(), seeded, shared=self.reserve is None and not seeded)
@@ -160,7 +161,7 @@ class StreamFetcher(Fetcher):
     def _collate(self, builder: Builder) -> Any:
         if self.lane.slow:
             self.note_slow((self._number - 1) * self._size)
-        self.board.phase = COLLATE
+        self.board.enter(COLLATE)
         return builder.result()
 
     def _note_failure(self, cursor: StreamCursor) -> None:

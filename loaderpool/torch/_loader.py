@@ -70,13 +70,13 @@ class TorchIterator(Iterator, _TorchIterator):  # type: ignore[misc]
         # record_function costs a fifth of a small batch, even when nothing records.
         self._is_watched = _profiler_enabled if self._reported_length is None else lambda: True
 
-    def _prepare_watched(self) -> Any:
+    def _prepare_with_care(self) -> Any:
         if _profiler_enabled():
             kind = "MultiProcessing" if self._plan.source.options.num_workers else "SingleProcess"
             with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#_{kind}DataLoaderIter.__next__"):
-                batch = self._prepare()
+                batch = super()._prepare_with_care()
         else:
-            batch = self._prepare()
+            batch = super()._prepare_with_care()
         if self._counters.totals.batches == self._reported_length and batch is not END:
             length, self._reported_length = self._reported_length, None
             warn(

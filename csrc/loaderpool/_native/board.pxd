@@ -18,6 +18,7 @@ cdef class Board:
     cdef list suspects(self)
     cpdef start_task(self, int64_t generation, int64_t number)
     cpdef check_owner(self)
+    cpdef void enter(self, int64_t phase) noexcept
     cdef int check_wanted(self) except -1
 
 cdef class Lane:

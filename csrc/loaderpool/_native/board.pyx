@@ -51,8 +51,7 @@ cdef class Board:
     def phase(self):
         return self.fields.phase
 
-    @phase.setter
-    def phase(self, int64_t phase):
+    cpdef void enter(self, int64_t phase) noexcept:
         self.fields.phase = phase
 
     @property

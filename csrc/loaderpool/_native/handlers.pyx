@@ -45,7 +45,7 @@ def note_usual_handlers():
     """Quick enough for every batch."""
     for number in USUAL:
         handler = getsignal(number)
-        if callable(handler):
+        if type(handler) is not int and callable(handler):
             note(handler)
 
 

@@ -29,11 +29,12 @@ cdef class InlineRunner:
 
     cpdef call(self, fetcher, action, tuple arguments):
         """Meanwhile the fetcher answers `rng()`, and seeds a framework that is imported."""
-        scope, watch = self.scope, self.import_watch
-        source, on_import = scope.source, watch and watch.on_this_thread
+        cdef dict scope = self.scope.__dict__  # this thread's, which each attribute would look up again
+        watch = self.import_watch
+        source, on_import = scope.get("source"), watch and watch.on_this_thread
         self.loading.append(None)
         try:
-            scope.source = fetcher.rng
+            scope["source"] = fetcher.rng
             if watch is not None:
                 watch.on_this_thread = fetcher.seed_framework
             if self.surround is None:
@@ -41,7 +42,7 @@ cdef class InlineRunner:
             with self.surround():
                 return action(*arguments)
         finally:
-            scope.source = source
+            scope["source"] = source
             if watch is not None:
                 watch.on_this_thread = on_import
             self.loading.pop()

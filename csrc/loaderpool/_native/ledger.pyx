@@ -58,8 +58,17 @@ cdef class Ledger:
         """From now on, `sizer.batch_size` plain ints of `reader` make a batch. With no `sizer`, one key does."""
         self.reader, self.sizer, self.digests = reader if little_endian else None, sizer, digests
 
-    def draw(self):
-        """The reader's next batch as a Drawn, or None. Whatever is unusual stays in the reader."""
+    def pull(self):
+        """The reader's next task. None leaves it to the caller to draw, and whatever is unusual stays in the reader."""
+        task = None
+        while task is None:
+            drawn = self.draw()
+            if drawn is None:
+                break
+            task = self.enter(drawn)
+        return task
+
+    cdef tuple draw(self):
         if self.reader is None:
             return None
         cdef Py_ssize_t count = 1 if self.sizer is None else self.sizer.batch_size
@@ -81,7 +90,7 @@ cdef class Ledger:
         cdef tuple head = <tuple>self.head
         return new_tuple(type(self.head), (head[0] + 1, head[1] + count, digest, head[3], head[4], head[5], head[6]))
 
-    def enter(self, tuple drawn not None):
+    cpdef enter(self, tuple drawn):
         """Moves the head past a batch. Returns its task, unless it is done."""
         indices, names, place, after = drawn
         cdef int64_t number = self.head[0]
@@ -90,3 +99,6 @@ cdef class Ledger:
             return None
         self.waiting[number], self.head = self.head, after
         return Task.__new__(Task, number, place, indices, names)
+
+    def delivered(self, Task task not None, notes):
+        del self.waiting[task.number]

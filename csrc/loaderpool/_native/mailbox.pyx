@@ -14,6 +14,10 @@ cdef class Mailbox:
         self.replies.append(reply)
         self.wake()
 
+    def add(self, reply):
+        """For the thread that reads it, which needs no waking."""
+        self.replies.append(reply)
+
     def wait(self, double seconds):
         if seconds and not self.replies:
             try:
