@@ -2,16 +2,18 @@
 
 import secrets
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
 from loaderpool._base import LoaderBase
 from loaderpool._batch import default_collate, unchanged
 from loaderpool._compat import framework
+from loaderpool._engine import Engine, join_frameworks
 from loaderpool._errors import show
 from loaderpool._options import Options, flag
 from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
-from loaderpool._pipeline import BetweenIterators, Iterator, LockStage, Plan
+from loaderpool._pipeline import Iterator, LockStage, Plan
 from loaderpool._pools import Cluster, check_cluster, check_context
 from loaderpool._report import report_at_exit
 
@@ -46,6 +48,22 @@ def _check_together(options: Options, indexed: bool, shuffle: bool, sampler: Any
     for name in "prefetch_factor", "persistent_workers", "multiprocessing_context":
         if getattr(options, name) and not options.num_workers:
             raise ValueError(f"{name} option needs num_workers > 0")
+
+
+@dataclass(eq=False, repr=False)
+class _NumPyEngine(Engine):
+    stage: LockStage = field(default_factory=LockStage)
+
+    def plan(self, loader: Any) -> Plan:
+        if loader.seed is None:
+            raise ValueError("seed attribute can't be set to None: a Loader always has a seed")
+        stages: list[Any] = [self.stage]
+        only_groups = type(loader.batch_sampler) is Batches and loader.batch_size is not None
+        return self._make_plan(loader, stages.copy, loader.batch_sampler if only_groups else None)
+
+    def close(self) -> None:
+        super().close()
+        self.stage.close()
 
 
 class Loader(LoaderBase):
@@ -115,17 +133,17 @@ class Loader(LoaderBase):
         cluster: Cluster | None = None,
     ) -> None:
         options, shuffle = Options.of(locals()), flag("shuffle", shuffle)
-        self._lp_indexed, self._lp_shard = _is_indexed(dataset), resolve_shard(shard)
-        if not self._lp_indexed and framework().is_datapipe(dataset):
+        engine = _NumPyEngine(_is_indexed(dataset), resolve_shard(shard))
+        if not engine.indexed and framework().is_datapipe(dataset):
             raise TypeError(
                 "Loader doesn't support a DataPipe: without torch's own sharding, each worker would repeat all its "
                 "items. Use loaderpool.torch.DataLoader, or an ordinary dataset."
             )
-        check_dataset(dataset, self._lp_indexed, options)
-        self._lp_cluster = check_cluster(cluster, num_workers)
+        check_dataset(dataset, engine.indexed, options)
+        engine.cluster = check_cluster(cluster, num_workers)
         check_context(options.multiprocessing_context)
-        _check_together(options, self._lp_indexed, shuffle, sampler, batch_sampler)
-        own_order = self._lp_indexed and sampler is None and batch_sampler is None
+        _check_together(options, engine.indexed, shuffle, sampler, batch_sampler)
+        own_order = engine.indexed and sampler is None and batch_sampler is None
         if own_order and not hasattr(dataset, "__len__"):
             raise TypeError(f"dataset needs __len__ unless a sampler is given, and {type(dataset).__name__} has none")
         if divides(shard) and not own_order:
@@ -135,27 +153,26 @@ class Loader(LoaderBase):
 
         vars(self).update(vars(options))
         vars(self).setdefault("cluster", cluster)  # a subclass may have one of its own
-        self.dataset, self.shuffle, self.shard = dataset, shuffle, shard if isinstance(shard, str) else self._lp_shard
+        self.dataset, self.shuffle, self.shard = dataset, shuffle, shard if isinstance(shard, str) else engine.shard
         self.batch_size: int | None = options.batch_size if batch_sampler is None else None
         self.collate_fn = collate_fn or (unchanged if options.batch_size is None else default_collate)
         self.prefetch_factor = options.prefetch if options.num_workers else None
         if self.seed is None:
-            self.seed = self._lp_drawn_seed = secrets.randbits(48)  # exact even where JSON numbers are doubles
+            self.seed = engine.drawn_seed = secrets.randbits(48)  # exact even where JSON numbers are doubles
         if own_order:
-            sampler = self._lp_own_sampler = KeyedSampler(dataset, self.seed % 2**64, shuffle)
+            sampler = engine.own_sampler = KeyedSampler(dataset, self.seed % 2**64, shuffle)
         if sampler is not None and self.batch_size is not None:
-            batch_sampler = Batches(sampler, self.batch_size, options.drop_last, self._lp_shard or (0, 1))
+            batch_sampler = Batches(sampler, self.batch_size, options.drop_last, engine.shard or (0, 1))
         self.sampler, self.batch_sampler = sampler, batch_sampler
-        self._stage = LockStage()
         self._iterator: Iterator | None = None
-        self._lp_kept = BetweenIterators()
-        report_at_exit(self._lp_kept, self.__repr__)
-        self._lp_join_frameworks()
+        self._loaderpool = engine
+        report_at_exit(engine.kept, self.__repr__)
+        join_frameworks()
         if divides(shard) or overlap_epochs:
             len(self)  # raises if a rank would get an empty batch, or the order can't be computed ahead
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and hasattr(self, "_lp_kept"):
+        if name in _FIXED and hasattr(self, "_loaderpool"):
             raise ValueError(f"{name} attribute should not be set after Loader is initialized")
         super().__setattr__(name, value)
 
@@ -163,24 +180,17 @@ class Loader(LoaderBase):
     def _index_sampler(self) -> Any:
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
-    def _lp_plan(self) -> Plan:
-        if self.seed is None:
-            raise ValueError("seed attribute can't be set to None: a Loader always has a seed")
-        stages: list[Any] = [self._stage]
-        grouper = self.batch_sampler if type(self.batch_sampler) is Batches and self.batch_size is not None else None
-        return self._lp_make_plan(self._lp_read_options(), stages.copy, grouper, shard=self._lp_shard)
-
     def __iter__(self) -> Iterator:
-        plan = self._lp_plan()
-        if self._lp_own_sampler is not None and self._lp_shard is None and plan.source.world_size > 1:
-            self._lp_kept.warn_once(
+        plan = (engine := self._loaderpool).plan(self)
+        if engine.own_sampler is not None and engine.shard is None and plan.source.world_size > 1:
+            engine.kept.warn_once(
                 f"torch.distributed has {plan.source.world_size} ranks, and this Loader gives all its samples to each "
                 'of them. Pass shard="auto" to divide them, or shard=(0, 1) if that is meant.'
             )
         if not (plan.source.options.persistent_workers and plan.source.options.num_workers):
-            return Iterator(self._lp_kept, plan)
+            return Iterator(engine.kept, plan)
         if (iterator := self._iterator) is None:
-            iterator = self._iterator = Iterator(self._lp_kept, plan)
+            iterator = self._iterator = Iterator(engine.kept, plan)
         else:
             iterator = self._iterator = iterator._successor()
             iterator._restart(plan)
@@ -188,10 +198,7 @@ class Loader(LoaderBase):
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. Raises TypeError if that isn't known."""
-        self._lp_join_frameworks()
-        self._lp_kept.length_was_asked = not self._lp_indexed
-        return self._lp_plan().source.batch_count()
-
-    def close(self) -> None:
-        super().close()
-        self._stage.close()
+        join_frameworks()
+        engine = self._loaderpool
+        engine.kept.length_was_asked = not engine.indexed
+        return engine.plan(self).source.batch_count()

@@ -3,8 +3,6 @@ from typing import Any, final
 
 @final
 class Indices:
-    """Stands for a list of ints. `data` holds them as 64-bit words."""
-
     def __init__(self, data: bytes) -> None: ...
     @property
     def data(self) -> bytes: ...
@@ -13,13 +11,9 @@ class Indices:
     def __iter__(self) -> Iterator[int]: ...
     def tolist(self) -> list[int]: ...
 
-def as_indices(values: object) -> Indices | None:
-    """For a list of nothing but plain ints."""
+def as_indices(values: object) -> Indices | None: ...
 
 @final
 class IndexReader:
-    """Reads an iterator of indices, or with `in_blocks` of int64 arrays or Indices."""
-
     def __init__(self, items: Iterator[Any], in_blocks: bool = False) -> None: ...
-    def take(self, count: int) -> list[Any] | Indices:
-        """Fewer than `count` only at the end."""
+    def take(self, count: int) -> list[Any] | Indices: ...

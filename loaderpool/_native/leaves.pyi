@@ -8,18 +8,12 @@ from loaderpool._native.memory import Region
 _T = TypeVar("_T")
 
 @final
-class LeafToSend:
-    """Stands for a leaf that is only going to be sent."""
+class LeafToSend: ...
 
 class Deferred:
-    """Stands for a sample's leaf that the stacker has write itself into its row of the batch."""
-
     @property
-    def model(self) -> Any:
-        """A leaf of the same class."""
-
-    def make(self) -> Any:
-        """The leaf itself."""
+    def model(self) -> Any: ...
+    def make(self) -> Any: ...
 
 def use_torch(
     tensor: type,
@@ -31,14 +25,8 @@ def use_torch(
     exchange_capsule: object,
 ) -> None: ...
 def is_leaf(value: object) -> bool: ...
-def overlaps(value: object) -> bool:
-    """For a leaf whose memory is smaller than its elements."""
-
-def watch_shared(test: Callable[[Any], bool] | None) -> None:
-    """Tensors that pass `test` are left to the pickler's reducer."""
-
+def overlaps(value: object) -> bool: ...
+def watch_shared(test: Callable[[Any], bool] | None) -> None: ...
 def leaf_bytes(leaf: object) -> bytes: ...
-def copy_to_region(leaf: _T, allocate: Callable[[int], Region]) -> _T:
-    """A copy that lives in `allocate(size)`. Dense layouts are kept."""
-
+def copy_to_region(leaf: _T, allocate: Callable[[int], Region]) -> _T: ...
 def copy_into(target: object, source: object) -> None: ...

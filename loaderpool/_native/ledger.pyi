@@ -5,8 +5,7 @@ from loaderpool._native.tasks import Task
 
 ABRIDGED: int  # is set in a digest's second number once there has been a long key
 
-def extend_by_long_key(digest: tuple[int, int], key: Any) -> tuple[int, int] | None:
-    """For a batch of one key that holds many integers, of which a few count. None for any other key."""
+def extend_by_long_key(digest: tuple[int, int], key: Any) -> tuple[int, int] | None: ...
 
 @final
 class Ledger:

@@ -16,16 +16,10 @@ class _Rules(Protocol):
     def too_deep(self, path: tuple[Any, ...]) -> NoReturn: ...
 
 @final
-class Node:
-    """One field of the samples."""
+class Node: ...
 
 @final
 class Stacker:
-    """Collates up to `capacity` samples.
-
-    With `reserve`, the result is fit only to be encoded. It is built in `reserve(size)` unless that gives None.
-    """
-
     def __init__(
         self, rules: _Rules, capacity: int, exact: bool = True, reserve: Callable[[int], Region | None] | None = None
     ) -> None: ...

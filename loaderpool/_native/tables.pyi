@@ -11,8 +11,6 @@ class Columns(Table):
 
 @final
 class Selection(Table):
-    """The rows of `inner` that `read()` lists."""
-
     def __init__(self, read: Callable[[], Any], inner: Table) -> None: ...
 
 @final
@@ -20,10 +18,8 @@ class Concatenation(Table):
     def __init__(self, is_unchanged: Callable[[], bool], parts: list[Table], ends: list[int]) -> None: ...
 
 @final
-class Column:
-    """One array or tensor, for the length of a gather."""
+class Column: ...
 
 def gather(
     table: Table, indices: Any, to_tensors: bool, contiguous_only: bool, reserve: Callable[[int], Region | None] | None
-) -> list[Any] | None:
-    """A leaf for each column, or None if anything is unusual. `reserve` is as for the Stacker."""
+) -> list[Any] | None: ...

@@ -9,8 +9,6 @@ class Outcome:
     DIED: Final[int]
 
 class Reply:
-    """A worker's answer to one task. Its value is the batch or the error."""
-
     worker: int
     outcome: int
     generation: int
@@ -23,15 +21,11 @@ class Reply:
     notes: Any
     value: Any
     def __init__(self, worker: int, outcome: int, number: int = 0) -> None: ...
-    def open(self) -> Any:
-        """The value. If that raises, it may be called again."""
-    def fail(self, error: BaseException | None) -> None:
-        """Lets go of the batch, and puts the error in its place."""
+    def open(self) -> Any: ...
+    def fail(self, error: BaseException | None) -> None: ...
 
 @final
 class Task:
-    """One batch to make, from the moment its indices are drawn until it is delivered."""
-
     number: int
     place: int  # of its first sample in the epoch
     indices: Any  # or another worker's Reply, whose value stands for them. An unbatched one may be Indices of one

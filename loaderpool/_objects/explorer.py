@@ -31,7 +31,13 @@ _SCALAR_IDS = frozenset(map(id, (int, float, complex, bool, str, bytes, type(Non
 # The standard library's other objects are locks, files and the like, which change by themselves.
 _PLAIN_MODULES = frozenset({"argparse", "collections", "configparser", "types"})
 _NEVER_ENTERED = frozenset(
-    {"logging", "loaderpool._base", "loaderpool._pipeline.iterator", "torch.utils.data.dataloader"}
+    {
+        "logging",
+        "loaderpool._base",
+        "loaderpool._engine",
+        "loaderpool._pipeline.iterator",
+        "torch.utils.data.dataloader",
+    }
 )
 _WRAPPING = {
     MethodType: ("__self__", "__func__"),

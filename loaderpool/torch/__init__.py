@@ -7,6 +7,7 @@ import torch  # first, since `python -m loaderpool` imports the modules below as
 __all__ = ["DataLoader", "TrainerMixin", "adopt", "fuse", "install", "prepare", "skip_first_batches", "uninstall"]
 
 if sys.platform == "linux":
+    from loaderpool._engine import joiners as _joiners
     from loaderpool.torch import _accelerate, _fabric, _lightning
     from loaderpool.torch._accelerate import prepare, skip_first_batches
     from loaderpool.torch._adopt import adopt
@@ -15,7 +16,7 @@ if sys.platform == "linux":
     from loaderpool.torch._loader import DataLoader
     from loaderpool.torch._trainer import TrainerMixin
 
-    DataLoader._lp_joiners.extend([_accelerate.join, _fabric.join, _lightning.join])
+    _joiners.extend([_accelerate.join, _fabric.join, _lightning.join])
 else:
     from loaderpool import _fallback
 

@@ -30,14 +30,14 @@ _WRAPPER_METHODS = {
 
 
 def gather_around_skips(gather: Callable[[Any], Any], wrapper: Any, data: Any, as_objects: bool) -> Any:
-    if not is_ours(wrapper) or not (latest := (base := wrapper.base_dataloader)._lp_latest_kept):
+    if not is_ours(wrapper) or not (latest := (base := wrapper.base_dataloader)._latest_kept):
         return gather(data)
-    base._lp_latest_kept = None  # since `gather` may lead here again
+    base._latest_kept = None  # since `gather` may lead here again
     try:
         # The wrapper reads one batch ahead, until there is none.
         return gather_kept(gather, data, latest[-1 if wrapper.end_of_dataloader else 0], as_objects)
     finally:
-        base._lp_latest_kept = latest
+        base._latest_kept = latest
 
 
 def _gather_for_metrics(theirs: Any, accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
@@ -46,15 +46,17 @@ def _gather_for_metrics(theirs: Any, accelerator: Any, input_data: Any, use_gath
 
 
 def _prepare_data_loader(theirs: Any, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-    if not issubclass(type(dataloader), DataLoader) or dataloader._lp_left_to_torch():
+    if not issubclass(type(dataloader), DataLoader) or dataloader._loaderpool.left_to_torch(dataloader):
         return theirs(dataloader, *arguments, **keywords)
-    if dataloader._lp_shard not in (None, (0, 1)):
+    if dataloader._loaderpool.shard not in (None, (0, 1)):
         raise ValueError("This loader has `shard`, and Accelerate would divide its samples again. Do only one.")
     # With this on, Accelerate would build torchdata's loader, and start its workers to get a state.
     call = inspect.signature(theirs).bind(dataloader, *arguments, **keywords)
     stateful = call.arguments.pop("use_stateful_dataloader", False)
     prepared = theirs(*call.args, **call.kwargs)
-    if not Known.WRAPPER.includes(prepared) and not dataloader._lp_in_use():  # as under XLA
+    if not Known.WRAPPER.includes(prepared) and not dataloader._loaderpool.our_options_in_use(
+        dataloader
+    ):  # as under XLA
         return theirs(dataloader, *arguments, **keywords)
     # Accelerate 1.0 doesn't know in_order.
     adopt_base(
@@ -72,12 +74,13 @@ def _skip_first_batches(theirs: Any, dataloader: Any, num_batches: int = 0) -> A
     skipping._is_accelerate_prepared = True
     skipping.iteration = dataloader.iteration  # up to Accelerate 1.14, the new wrapper starts at epoch 0
     # A stream's batches are made and dropped by the wrapper. Others we leave out ourselves, to keep their numbers.
-    return adopt_base(skipping, base, options_of(base), base._lp_skip + int(num_batches) if base._lp_indexed else 0)
+    skip = base._loaderpool.skip_batches + int(num_batches) if base._loaderpool.indexed else 0
+    return adopt_base(skipping, base, options_of(base), skip)
 
 
 def _through_base(name: str, theirs: Any, wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
     if is_ours(wrapper):
-        return getattr(wrapper.base_dataloader, f"_lp_on_{name.strip('_')}")(theirs, wrapper, *arguments, **keywords)
+        return getattr(wrapper.base_dataloader, f"_on_{name.strip('_')}")(theirs, wrapper, *arguments, **keywords)
     return theirs(wrapper, *arguments, **keywords)
 
 
@@ -110,8 +113,9 @@ def adopt_base(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 
     if options.get("seed") is not None:
         arguments["generator"] = None  # the sampler keeps it
     base = Adopted(like.dataset, **arguments | dict(options))
-    base._lp_skip, base._lp_is_dispatched = skip, Known.DISPATCHER.includes(wrapper)
-    if base.max_skips and base._lp_is_dispatched and wrapper.state.num_processes > 1:
+    engine = base._loaderpool
+    engine.skip_batches, engine.reads_for_all = skip, Known.DISPATCHER.includes(wrapper)
+    if base.max_skips and engine.reads_for_all and wrapper.state.num_processes > 1:
         raise NotImplementedError(
             "With max_skips, Accelerate would drop good samples to divide a short batch among the ranks. "
             "Set dispatch_batches=False."
@@ -123,13 +127,13 @@ def adopt_base(wrapper: Any, like: Any, options: Mapping[str, Any], skip: int = 
 def adopt_copy(wrapper: Any, options: Mapping[str, Any]) -> Any:
     twin, base = object.__new__(type(wrapper)), wrapper.base_dataloader
     vars(twin).update(vars(wrapper))
-    adopt_base(twin, base, options_of(base) | dict(options), base._lp_skip if is_ours(wrapper) else 0)
+    adopt_base(twin, base, options_of(base) | dict(options), base._loaderpool.skip_batches if is_ours(wrapper) else 0)
     _accelerate_files.copies[wrapper] = weakref.ref(twin)
     return twin
 
 
 def options_of(loader: Any) -> dict[str, Any]:
-    return loader._lp_given() if isinstance(loader, DataLoader) else {}
+    return loader._loaderpool.our_options(loader) if isinstance(loader, DataLoader) else {}
 
 
 def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:

@@ -55,10 +55,10 @@ def _read(wrapper: Any, paths: list[Path]) -> None:
         wrapper.load_state_dict(state)
     except ValueError as error:
         raise_if_from_handler(error)
-        if not saved.position.streams or saved.identity.rank == base._lp_describe()[0].rank:
+        if not saved.position.streams or saved.identity.rank == base._loaderpool.plan(base).source.rank:
             raise
         warn(f"The epoch starts from its beginning. Call save_state on every rank. {error}")
-        wrapper.iteration, base._lp_host.is_due, base._lp_host.refused = saved.epoch, True, True
+        wrapper.iteration, base._host.is_due, base._host.refused = saved.epoch, True, True
 
 
 def save(theirs: Any, *arguments: Any, **keywords: Any) -> Any:

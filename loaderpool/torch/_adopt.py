@@ -11,6 +11,7 @@ from loaderpool._errors import warn
 from loaderpool._options import Options
 
 from . import _accelerate, _private
+from ._engine import MORE_OPTIONS
 from ._loader import BYPASSED, DataLoader, arguments_of
 
 _Loader = TypeVar("_Loader", bound=torch.utils.data.DataLoader[Any])
@@ -33,8 +34,10 @@ def _state_with(loader: Any, options: dict[str, Any]) -> dict[str, Any]:
         arguments["generator"] = None
         if (shuffle := _shuffle_of(arguments.get("sampler"), loader.dataset)) is not None:
             arguments.update(shuffle=shuffle, sampler=None)
-    theirs = {*Options.names(ours=True), *DataLoader._lp_more_options} & vars(loader).keys() - options.keys()
+    theirs = {*Options.names(ours=True), *MORE_OPTIONS} & vars(loader).keys() - options.keys()
     ours = vars(DataLoader(loader.dataset, **arguments | options))
+    if ours["_loaderpool"].own_sampler is None and "_loaderpool" in vars(loader):  # it follows the new seed too
+        ours["_loaderpool"].own_sampler = getattr(loader._loaderpool, "own_sampler", None)
     if type(loader) not in _PLAIN:  # Lightning has noted the arguments of that call, and must keep those of theirs
         theirs |= {name for name in ours if name.startswith("__pl_")}
     return {**vars(loader), **{name: value for name, value in ours.items() if name not in theirs}}
@@ -52,7 +55,11 @@ def _with_engine(kind: type, options: dict[str, Any]) -> type:
 
     def assign(self: Any, name: str, value: Any) -> None:
         super(adopted, self).__setattr__(name, value)
-        if name in Options.names(ours=True) and "_lp_kept" in vars(self) and (name != "seed" or self._lp_keyed):
+        if (
+            name in Options.names(ours=True)
+            and "_loaderpool" in vars(self)
+            and (name != "seed" or self._loaderpool.keyed)
+        ):
             options[name] = value
 
     def reduce(self: Any) -> tuple[Any, ...]:

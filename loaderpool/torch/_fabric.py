@@ -25,7 +25,7 @@ def _wrap(theirs: Any, wrapper: Any, *arguments: Any, **keywords: Any) -> None:
     theirs(wrapper, *arguments, **keywords)
     if issubclass(type(loader := wrapper._dataloader), LoaderBase):
         wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, loader.load_state_dict
-        loader._lp_kept.tracker.host = _Counting(wrapper)
+        loader._loaderpool.tracker.host = _Counting(wrapper)
 
 
 @functools.cache

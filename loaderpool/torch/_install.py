@@ -4,36 +4,31 @@ import sys
 from typing import Any
 
 import torch.utils.data
+from torch.utils.data import IterableDataset
 
 from loaderpool._compat import cpython
-from loaderpool._errors import raise_if_from_handler, warn
+from loaderpool._errors import raise_if_from_handler
 from loaderpool._options import Options
 from loaderpool._report import report_at_exit
 
 from . import _private
-from ._loader import BYPASSED, DataLoader, TorchIterator, pass_on_workers
+from ._engine import TorchEngine
+from ._iterator import TorchIterator, pass_on_workers
+from ._loader import BYPASSED, DataLoader
 
 _Stock: Any = torch.utils.data.DataLoader
 _originals: dict[str, Any] = {}
 
 
-class _Engine(DataLoader[Any]):
-    """Ours, with a stock loader's settings. It doesn't refer to that loader, which must die when it is dropped."""
+class _StockEngine(TorchEngine):
+    """For a loader that has none of our options."""
 
-    _index_sampler: Any = None
+    owner = 0  # its id, since copy.copy would give another loader the same engine
 
-    def __init__(self, loader: Any) -> None:
-        vars(self).update({name: getattr(Options, name) for name in Options.names(ours=True)})
-        self._lp_keyed, self.owner = False, id(loader)  # copy.copy would give another loader the same one
-        self._lp_prepare(not isinstance(loader.dataset, torch.utils.data.IterableDataset), report=False)
-        report_at_exit(self._lp_kept, lambda: f"{type(loader).__name__}(<{type(loader.dataset).__name__}>)")
-
-    def follow(self, loader: Any) -> "_Engine":
-        names = {*Options.names(ours=False), *_private.LOADER_SETTINGS} - {"multiprocessing_context"}
-        vars(self).update({name: getattr(loader, name) for name in names})
-        self.multiprocessing_context = loader.multiprocessing_context if self.num_workers else None
-        self._lp_kept.length_was_asked = self._IterableDataset_len_called is not None
-        return self
+    def _read(self, loader: Any, option: str) -> Any:
+        if option in Options.names(ours=True) or (option == "multiprocessing_context" and not loader.num_workers):
+            return getattr(Options, option)
+        return getattr(loader, option)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the loader gets its own, and needs no loaderpool to be unpickled
@@ -41,34 +36,34 @@ class _Engine(DataLoader[Any]):
 
 class _Iterator(TorchIterator):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        super()._reset(_engine_of(loader))
+        _engine_of(loader)
+        super()._reset(loader)
 
 
-def _engine_of(loader: Any) -> _Engine:
-    if getattr(vars(loader).get("_lp_engine"), "owner", None) != id(loader):
-        vars(loader)["_lp_engine"] = _Engine(loader)
-    engine: _Engine = vars(loader)["_lp_engine"]
-    return engine.follow(loader)
-
-
-def _warn_once(loader: Any, message: str) -> None:
-    if not vars(loader).get("_lp_warned"):
-        vars(loader)["_lp_warned"] = True
-        warn(message)
+def _engine_of(loader: Any) -> _StockEngine:
+    engine: Any = vars(loader).get("_loaderpool")
+    if getattr(engine, "owner", None) != id(loader):
+        engine = vars(loader)["_loaderpool"] = _StockEngine(not isinstance(loader.dataset, IterableDataset))
+        engine.owner = id(loader)
+        report_at_exit(engine.kept, lambda: f"{type(loader).__name__}(<{type(loader.dataset).__name__}>)")
+    engine.kept.length_was_asked = getattr(loader, "_IterableDataset_len_called", None) is not None
+    return engine  # type: ignore[no-any-return]
 
 
 def _get_iterator(loader: Any) -> Any:
     if not isinstance(loader, DataLoader):  # which calls this only for what it has left to torch
+        engine = _engine_of(loader)
         try:
-            engine = _engine_of(loader)
-            plan = None if (what := engine._lp_left_to_torch()) else engine._lp_plan()
+            plan = None if (what := engine.left_to_torch(loader)) else engine.plan(loader)
         except (AttributeError, TypeError, ValueError) as error:
             raise_if_from_handler(error)
             plan, what = None, f"a setting that loaderpool refuses ({error})"
         if plan is not None:
             loader.check_worker_number_rationality()
-            return _Iterator._of(engine, plan)
-        _warn_once(loader, f"With {what}, this {type(loader).__name__} runs on torch's own iterator, as it always did.")
+            return _Iterator(loader, plan)
+        engine.kept.warn_once(
+            f"With {what}, this {type(loader).__name__} runs on torch's own iterator, as it always did."
+        )
     return _originals["_get_iterator"](loader)
 
 
@@ -79,8 +74,10 @@ def _iter(loader: Any) -> Any:
 
 
 def _auto_collation(loader: Any) -> Any:
-    if _private.is_starting_iterator(sys._getframe(1)) and not isinstance(loader, DataLoader):
-        _warn_once(loader, BYPASSED.format(type(loader).__name__))
+    # An iterator that `_get_iterator` has left to torch has had its warning.
+    is_unserved = _private.is_starting_iterator(sys._getframe(1)) and not isinstance(loader, DataLoader)
+    if is_unserved and not (warn_once := _engine_of(loader).kept.warn_once).has_warned:
+        warn_once(BYPASSED.format(type(loader).__name__))
     return _originals["_auto_collation"].fget(loader)
 
 

@@ -56,18 +56,22 @@ def _cycled(loop: Any) -> list[bool]:
 def _save(theirs: Any, loop: Any, *arguments: Any, **keywords: Any) -> Any:
     if not (loaders := our_loaders(loop)):
         return theirs(loop, *arguments, **keywords)
-    run, batches, fetcher = vars(loop).get("_lp_run") or _Run(), loop.epoch_loop.batch_progress, loop._data_fetcher
+    run, batches, fetcher = (
+        vars(loop).get("_loaderpool_run") or _Run(),
+        loop.epoch_loop.batch_progress,
+        loop._data_fetcher,
+    )
     done, is_over = batches.current.processed, batches.is_last_batch
     if hasattr(fetcher, "batches"):
         is_over = (is_over or fetcher.done) and fetcher.fetched <= done
     shown, cycled = (not is_over and run.trail.get(done)) or ([], _cycled(loop))
     try:
         for loader, checkpoint in zip(loaders, shown):
-            loader._lp_kept.tracker.host.shown = checkpoint
+            loader._loaderpool.tracker.host.shown = checkpoint
         saved = theirs(loop, *arguments, **keywords)
     finally:
         for loader in loaders:
-            loader._lp_kept.tracker.host.shown = None
+            loader._loaderpool.tracker.host.shown = None
     own, others = divide(loop, saved["state_dict"].pop("combined_loader"))
     if others:
         saved["state_dict"]["combined_loader"] = others
@@ -86,12 +90,12 @@ def _set_up(theirs: Any, loop: Any) -> None:
     is_restored = KEY in vars(loop.epoch_progress.total) or loop._combined_loader_states_to_load
     if not our_loaders(loop) or not (is_restored or loop.trainer._checkpoint_connector._loaded_checkpoint):
         return theirs(loop)  # type: ignore[no-any-return]
-    loop._combined_loader._lp_waits = True
+    loop._combined_loader._loaderpool_waits = True
 
 
 def _make_iterators(theirs: Any, fetcher: Any) -> Any:
     waiting = filter(is_ours, fetcher.combined_loader.flattened if _waits(fetcher) else ())
-    loaders_kept = [loader._lp_kept for loader in waiting]
+    loaders_kept = [loader._loaderpool.kept for loader in waiting]
     try:
         for kept in loaders_kept:
             kept.gives_nothing = True
@@ -102,13 +106,13 @@ def _make_iterators(theirs: Any, fetcher: Any) -> Any:
 
 
 def _waits(fetcher: Any) -> bool:
-    return getattr(fetcher.combined_loader, "_lp_waits", False)
+    return getattr(fetcher.combined_loader, "_loaderpool_waits", False)
 
 
 def _restore(theirs: Any, loop: Any) -> None:
     if not our_loaders(loop):
         return theirs(loop)  # type: ignore[no-any-return]
-    loop._lp_run = run = _Run()
+    loop._loaderpool_run = run = _Run()
     run.record, run.others = take_record(loop)
     if (record := run.record) is None:
         return theirs(loop)  # type: ignore[no-any-return]
@@ -127,7 +131,7 @@ def _load(loop: Any, run: _Run, record: Record) -> None:
     loaders, rank = our_loaders(loop), rank_and_count()[0]
     states = (record.states[rank] if rank < len(record.states) else None) or record.states[0] or []
     for number, loader in enumerate(loaders):
-        tracker, host = loader._lp_kept.tracker, Resuming()
+        tracker, host = loader._loaderpool.tracker, Resuming()
         tracker.host, host.is_due = host, run.continues
         host.adjust = functools.partial(_as_the_loop_has_it, loop, run, record)
         run.hosts.append(host)
@@ -143,9 +147,9 @@ def _load(loop: Any, run: _Run, record: Record) -> None:
             host.adjust = None
         loaded = tracker.counter.next.loaded
         if host.refused or loaded is None:
-            tracker.counter.name(loader._lp_samplers(), loop.epoch_progress.current.processed)
+            tracker.counter.name(loader._loaderpool.samplers(loader), loop.epoch_progress.current.processed)
         elif run.continues and loaded.next_epoch is None:  # a loader that had ended beside a longer one stays so
-            tracker.counter.name(loader._lp_samplers(), loaded.epoch)
+            tracker.counter.name(loader._loaderpool.samplers(loader), loaded.epoch)
 
 
 def _as_the_loop_has_it(loop: Any, run: _Run, record: Record, saved: Checkpoint) -> Checkpoint:
@@ -166,11 +170,11 @@ def _as_the_loop_has_it(loop: Any, run: _Run, record: Record, saved: Checkpoint)
 
 def _start_epoch(theirs: Any, epoch_loop: Any, fetcher: Any) -> None:
     loop, batches = epoch_loop.trainer.fit_loop, epoch_loop.batch_progress
-    if (run := vars(loop).get("_lp_run")) is None or not (loaders := our_loaders(loop)):
+    if (run := vars(loop).get("_loaderpool_run")) is None or not (loaders := our_loaders(loop)):
         return theirs(epoch_loop, fetcher)  # type: ignore[no-any-return]
     if len(all_loaders(loop)) > 1 and (run.epoch is not None or run.record is not None or fetcher.fetched):
         for loader in loaders:  # one that cycles has used more epochs than Lightning has told its sampler of
-            loader._lp_kept.tracker.counter.keep_ahead(loader._lp_samplers())
+            loader._loaderpool.tracker.counter.keep_ahead(loader._loaderpool.samplers(loader))
     record, run.record, run.trail, run.epoch = run.record, None, {}, loop.epoch_progress.current.processed
     if record is None and not _waits(fetcher):
         return theirs(epoch_loop, fetcher)  # type: ignore[no-any-return]
@@ -179,9 +183,9 @@ def _start_epoch(theirs: Any, epoch_loop: Any, fetcher: Any) -> None:
         run.cycled = record.cycled
     elif record is not None and run.epoch > record.epoch:
         batches.reset_on_run()  # it may take the last epoch's end for this one's
-    loop._combined_loader._lp_waits = True  # some versions make iterators here
+    loop._combined_loader._loaderpool_waits = True  # some versions make iterators here
     theirs(epoch_loop, fetcher)
-    loop._combined_loader._lp_waits = False
+    loop._combined_loader._loaderpool_waits = False
     if not batches.is_last_batch:
         _go_on(loop, run, fetcher)
 
@@ -195,8 +199,10 @@ def _go_on(loop: Any, run: _Run, fetcher: Any) -> None:
     iter(fetcher)
     run.trail, fetcher.fetched = {done: run.trail[0]} if run.trail else {}, fetcher.fetched + done
     first, *others = all_loaders(loop)
-    if run.continues and not others and (loaded := first._lp_kept.tracker.counter.next.resumed) is not None:
-        left = first._lp_describe()[0].batches_left(loaded)  # the batch size or the number of ranks may be another
+    if run.continues and not others and (loaded := first._loaderpool.tracker.counter.next.resumed) is not None:
+        left = first._loaderpool.plan(first).source.batches_left(
+            loaded
+        )  # the batch size or the number of ranks may be another
         if left:
             leave_batches(loop, left)
 
@@ -204,19 +210,22 @@ def _go_on(loop: Any, run: _Run, fetcher: Any) -> None:
 def _before_fetch(theirs: Any, epoch_loop: Any) -> None:
     loop = epoch_loop.trainer.fit_loop
     # A training_step that takes the iterator itself may fetch any number of batches.
-    if (run := vars(loop).get("_lp_run")) is not None and hasattr(fetcher := loop._data_fetcher, "batches"):
+    if (run := vars(loop).get("_loaderpool_run")) is not None and hasattr(fetcher := loop._data_fetcher, "batches"):
         cycled = _cycled(loop)
         if len(run.cycled) == len(cycled):
             cycled[:], run.cycled = run.cycled, []
         run.trail.pop(fetcher.fetched - _READ_AHEAD, None)
-        run.trail[fetcher.fetched] = [loader._lp_checkpoint(fresh=False) for loader in our_loaders(loop)], [*cycled]
+        run.trail[fetcher.fetched] = (
+            [loader._loaderpool.checkpoint(loader, fresh=False) for loader in our_loaders(loop)],
+            [*cycled],
+        )
     theirs(epoch_loop)
 
 
 def _after_fetch(theirs: Any, epoch_loop: Any) -> None:
     theirs(epoch_loop)
     loop = epoch_loop.trainer.fit_loop
-    if (run := vars(loop).get("_lp_run")) is not None and run.hosts:
+    if (run := vars(loop).get("_loaderpool_run")) is not None and run.hosts:
         hosts, run.hosts = run.hosts, []
         if all(host.started_anew for host in hosts):
             leave_batches(loop, None)

@@ -12,8 +12,6 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from loaderpool._base import LoaderBase
 
-from ._loader import DataLoader
-
 KEY = "loaderpool"
 
 
@@ -34,7 +32,7 @@ def all_loaders(loop: Any) -> list[Any]:
 
 
 def is_ours(loader: Any) -> bool:
-    return issubclass(type(loader), LoaderBase) and not (isinstance(loader, DataLoader) and loader._lp_left_to_torch())
+    return issubclass(type(loader), LoaderBase) and not loader._loaderpool.left_to_torch(loader)
 
 
 def our_loaders(loop: Any) -> list[Any]:

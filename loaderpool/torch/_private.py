@@ -27,11 +27,6 @@ NAMES = {
     "shared_name": "torch:UntypedStorage._share_filename_cpu_",
     "storage_from_fd": "torch:UntypedStorage._new_shared_fd_cpu",
 }
-# Of a loader, beside its options.
-LOADER_SETTINGS = (
-    *("dataset", "sampler", "batch_sampler", "generator", "pin_memory_device"),
-    *("_index_sampler", "_IterableDataset_len_called"),
-)
 HOOKS = "_forward_hooks", "_forward_pre_hooks"  # attributes of a module
 PYTREE = "torch.utils._pytree"  # whose functions torchvision imports
 MODULE_CALL = "_wrapped_call_impl"  # the function that is a module's `__call__`

@@ -209,6 +209,7 @@ def test_a_buffer_that_a_worker_shares_itself_is_still_copied(strategy, run):
 
 def test_our_private_names_clash_with_none_of_a_subclasses():
     ours = set(dir(DataLoader([1], seed=0))) - set(dir(stock.DataLoader([1])))
-    assert {name for name in ours if name.startswith("_") and not name.startswith(("__", "_lp_"))} == {
-        "_is_accelerate_prepared"
+    assert {name for name in ours if name.startswith("_") and not name.startswith("__")} == {
+        "_is_accelerate_prepared",
+        "_loaderpool",
     }

@@ -25,7 +25,7 @@ def test_timm(run_ranks):
         assert read(adopted) == expected[0] and adopted.stats().batches == 2
         install()
         for options, batches in zip(variants, expected):
-            assert read(loader := make(**options)) == batches and vars(loader)["_lp_engine"].stats().batches
+            assert read(loader := make(**options)) == batches and loader._loaderpool.kept.stats().batches
         print("passed")
     """)
 
@@ -128,7 +128,7 @@ def test_monai(run_ranks):
         install()
         loader, batches = read(stock)
         assert batches == expected and type(next(iter(loader))) is monai.data.MetaTensor
-        assert "_lp_engine" in vars(loader)
+        assert loader._loaderpool.kept.stats().batches
         print("passed")
     """)
 

@@ -29,7 +29,7 @@ WORKERS = pytest.mark.parametrize("workers", [0, 2])
 def staged(convert, *arguments, **options):
     """A loader whose stage does `convert` to each whole batch."""
     loader = Loader(*arguments, pin_memory=True, **options)
-    loader._stage = type("Injected", (Stage,), {"convert": staticmethod(convert)})()
+    loader._loaderpool.stage = type("Injected", (Stage,), {"convert": staticmethod(convert)})()
     return loader
 
 

@@ -12,7 +12,6 @@ def test_each_private_name_still_exists(name):
 def test_the_private_attributes_of_instances_still_exist():
     assert {"_iterator", "_IterableDataset_len_called"} <= set(vars(loader := torch.utils.data.DataLoader([1])))
     assert loader._index_sampler is loader.batch_sampler and hasattr(_private.worker, "_worker_info")
-    assert all(hasattr(loader, name) for name in _private.LOADER_SETTINGS)
     assert all(hasattr(torch.nn.Module(), name) for name in _private.HOOKS)
     eye = torch.eye(2)
     layouts = eye, eye.to_sparse(), eye.to_sparse_csr(), eye.to_sparse_csc()

@@ -133,18 +133,17 @@ def test_a_new_validation_iterator_at_every_step_stays_flat(run):
         import threading, torch
         from loaderpool.torch import DataLoader
         from loaderpool._pipeline import Stage
+        from loaderpool.torch import _engine
         from support import *
 
         class Copying(Stage):
             def convert(self, part):
                 return part.clone() if isinstance(part, torch.Tensor) else NotImplemented
 
-        class Staged(DataLoader):
-            def _lp_stages(self):
-                return lambda: [Copying()]
+        _engine.pinning_stages = lambda _: [Copying()]
 
-        train = Staged(Made(1000, image), num_workers=2, pin_memory=True)
-        valid = Staged(Made(50, image), 2, num_workers=1, pin_memory=True)
+        train = DataLoader(Made(1000, image), num_workers=2, pin_memory=True)
+        valid = DataLoader(Made(50, image), 2, num_workers=1, pin_memory=True)
         readings = []
         for step, batch in enumerate(train):
             assert check_images(batch) == [step] and check_images(next(iter(valid))) == [0, 1]
@@ -160,6 +159,7 @@ def test_the_program_may_end_while_the_thread_is_inside_torch(run):
     run("""
         import threading, time, torch
         from loaderpool._pipeline import Stage
+        from loaderpool.torch import _engine
         from loaderpool.torch import DataLoader
 
         class Busy(Stage):
@@ -169,12 +169,10 @@ def test_the_program_may_end_while_the_thread_is_inside_torch(run):
                 while time.monotonic() < deadline:
                     torch.ones(300, 300) @ torch.ones(300, 300)
 
-        class Staged(DataLoader):
-            def _lp_stages(self):
-                return lambda: [Busy()]
+        _engine.pinning_stages = lambda _: [Busy()]
 
         inside, iterator = threading.Event(), None
-        iterator = iter(Staged(range(9), num_workers=1, pin_memory=True))
+        iterator = iter(DataLoader(range(9), num_workers=1, pin_memory=True))
         assert inside.wait(30)
         del iterator
     """)

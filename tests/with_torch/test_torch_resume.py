@@ -23,6 +23,7 @@ from torchdata.stateful_dataloader import sampler as stateful
 from loaderpool import Loader
 from loaderpool._marks import digest
 from loaderpool.torch import DataLoader
+from loaderpool.torch._engine import TorchEngine
 
 pytestmark = pytest.mark.filterwarnings("error:The sampler")
 
@@ -260,10 +261,10 @@ def test_closing_while_the_sampler_starts_is_not_overlooked(workers):
 
 
 def test_closing_as_a_persistent_loader_is_asked_for_an_epoch_still_gives_an_iterator(monkeypatch):
-    plan = DataLoader._lp_plan
+    plan = TorchEngine.plan
     with DataLoader(range(2), num_workers=1, persistent_workers=True, collate_fn=list) as loader:
         first = list(loader)
-        monkeypatch.setattr(DataLoader, "_lp_plan", lambda self: (self.close(), plan(self))[1])
+        monkeypatch.setattr(TorchEngine, "plan", lambda engine, _: (loader.close(), plan(engine, loader))[1])
         assert list(loader) == first
 
 

@@ -13,7 +13,7 @@ MAX_THREADS = LP_MAX_THREADS
 
 
 class Abandoned(BaseException):
-    pass
+    """The main process no longer wants the task in hand."""
 
 
 @cython.final
@@ -28,6 +28,7 @@ cdef class Board:
             self.memory, self.fields, self.owner = shared, <lp_board *>shared.data, own_pid()
 
     cpdef check_owner(self):
+        """Raises SystemExit in a fork of the worker that has strayed into our code, and would write on its slabs."""
         if self.owner and self.owner != own_pid():
             raise SystemExit(1)
 
@@ -93,6 +94,10 @@ cdef class Board:
         self.fields.lost_socket = 1
 
     def read(self):
+        """The phase, the task's generation and number, the steps, and the offsets of the samples being fetched.
+
+        After a crash, the offset is the crashed thread's if it had one.
+        """
         # The worker may be running, and a sample of one task must not be taken for another's.
         for _ in range(100):
             steps = self.fields.steps
@@ -115,6 +120,8 @@ cdef class Board:
 
 @cython.final
 cdef class Lane:
+    """One thread's place on the board. After an exception, `offset` names the sample that raised, or is -1."""
+
     def __cinit__(self, Board board not None, int slot):
         if not 0 <= slot <= LP_MAX_THREADS:
             raise IndexError(slot)
@@ -131,6 +138,7 @@ cdef class Lane:
         self.slot.offset = offset
 
     cpdef begin_batch(self):
+        """Forgets the batch before, which may have failed or been abandoned."""
         self.slot.offset = -1
         if self.slow:
             self.slow = []
@@ -170,6 +178,7 @@ cdef class Lane:
             sample = None
 
     def read_run(self, iterator, Py_ssize_t count, add):
+        """Returns how many it read, which is less than `count` at the iterator's end."""
         cdef Py_ssize_t offset
         cdef double started
         self.taken = 0

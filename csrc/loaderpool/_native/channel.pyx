@@ -63,9 +63,11 @@ cdef class Channel:
 
     @property
     def backlog(self):
+        """Whether a non-blocking channel has output left for `flush`."""
         return len(self.outbox) > 0
 
     cpdef send(self, Message message):
+        """Sending to a peer that has gone is no error."""
         cdef Header header
         cdef iovec[3] parts
         cdef ssize_t sent = 0
@@ -134,6 +136,7 @@ cdef class Channel:
                 PyErr_CheckSignals()
 
     cpdef list receive(self, bint drain=False, double seconds=-1):
+        """The whole messages that have come. A blocking channel returns none only at its end, or after `seconds`."""
         cdef list messages = []
         cdef ssize_t got
         while not self.ended:
@@ -237,6 +240,10 @@ cdef class Channel:
 
 
 def wait(tuple watched not None, double seconds):
+    """Those that can be read, or can take some of their backlog. A signal ends the wait early.
+
+    One that is closed, before the wait or during it, is never among them.
+    """
     cdef Py_ssize_t i, count = len(watched)
     cdef int found, reason, milliseconds = <int>ceil(max(0.0, seconds) * 1000)
     cdef list ready = []

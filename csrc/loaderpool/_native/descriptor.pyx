@@ -45,6 +45,8 @@ cdef int fail(str call, int number) except -1:
 
 
 cdef class Descriptor:
+    """Owns `fd`, and may move it to another number. Forked children close it unless `inherit` is set."""
+
     def __cinit__(self, int fd, bint inherit=False):
         cdef struct_stat status
         self.fd = -1
@@ -59,6 +61,7 @@ cdef class Descriptor:
         self.close()
 
     cpdef bint intact(self) noexcept:
+        """Whether the number still stands for the file that it was opened on."""
         cdef struct_stat status
         if self.fd < 0 or fstat(self.fd, &status) < 0:
             return False
@@ -78,6 +81,7 @@ cdef class Descriptor:
         return opened("dup", dup(self.fd))
 
     def fix_size(self, int64_t size):
+        """Sets a memory file's size and seals it."""
         if ftruncate(self.fd, size) < 0:
             fail("ftruncate", errno)
         lp_seal_size(self.fd)
@@ -120,6 +124,7 @@ def process_handle(int pid):
 
 
 def family_of_connection(int fd):
+    """0 unless it is a connected TCP socket. A Python socket around it could make it non-blocking."""
     cdef sockaddr_storage peer
     cdef int kind
     cdef socklen_t peer_size = sizeof(peer), kind_size = sizeof(kind)

@@ -50,6 +50,7 @@ def note_usual_handlers():
 
 
 def note_handlers():
+    """Remembers those that are installed now. Sets bit n - 1 of the result if signal n has one."""
     cdef uint64_t mask = 0
     cdef int number
     for number in range(1, min(<int>_signal.NSIG, 65)):
@@ -61,8 +62,10 @@ def note_handlers():
 
 
 def is_handler(code):
+    """Whether it has ever been noted."""
     return <size_t><void *>code in codes
 
 
 def is_wrapper(code):
+    """Whether it is that of a decorator around a handler that has been noted."""
     return <size_t><void *>code in wrappers

@@ -11,6 +11,8 @@ from libc.string cimport memcpy
 @cython.no_gc
 @cython.freelist(16)
 cdef class Indices:
+    """Stands for a list of ints. `data` holds them as 64-bit words."""
+
     def __cinit__(self, bytes data not None):
         self.data, self.items, self.count = data, <int64_t *><char *>data, len(data) // 8
 
@@ -34,6 +36,7 @@ cdef Indices new_indices(Py_ssize_t count):
 
 
 cpdef Indices as_indices(values):
+    """For a list of nothing but plain ints."""
     cdef Py_ssize_t i
     cdef int overflow = 0
     if type(values) is Indices:
@@ -52,10 +55,13 @@ cpdef Indices as_indices(values):
 
 @cython.final
 cdef class IndexReader:
+    """Reads an iterator of indices, or with `in_blocks` of int64 arrays or Indices."""
+
     def __cinit__(self, items, bint in_blocks=False):
         self.items, self.in_blocks = items, in_blocks
 
     cpdef take(self, Py_ssize_t count):
+        """Fewer than `count` only at the end."""
         cdef list taken = []
         if self.kept is not None:
             kept, self.kept = self.kept[0], None

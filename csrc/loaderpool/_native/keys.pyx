@@ -13,12 +13,15 @@ cdef extern from "keys.h":
 
 
 def derive(uint64_t key, *words):
+    """A 64-bit key made from a key and any number of 64-bit words."""
     for word in words:
         key = lp_derive(key, word)
     return key
 
 
 cdef class Permutation:
+    """A keyed permutation of range(size), in constant memory."""
+
     cdef lp_permutation state
 
     def __cinit__(self, uint64_t key, uint64_t size):

@@ -58,10 +58,13 @@ cdef int64_t[256] tensor_itemsizes
 
 
 cdef class Deferred:
+    """Stands for a sample's leaf that the stacker has write itself into its row of the batch."""
+
     cdef void write(self, char *to, int64_t batch_size) noexcept:
         """In C order, whatever the strides of `view`."""
 
     def make(self):
+        """The leaf itself."""
         raise NotImplementedError
 
 
@@ -92,6 +95,7 @@ cdef bint is_tensor(object value) noexcept:
 
 
 def watch_shared(test):
+    """Tensors that pass `test` are left to the pickler's reducer."""
     global is_shared
     is_shared = test
 
@@ -295,6 +299,7 @@ def is_leaf(value):
 
 
 def overlaps(value):
+    """For a leaf whose memory is smaller than its elements."""
     cdef lp_view view
     return inspect(value, &view) != NOT_A_LEAF and lp_view_overlaps(&view)
 
@@ -309,6 +314,7 @@ def leaf_bytes(leaf):
 
 
 def copy_to_region(leaf, allocate):
+    """A copy that lives in `allocate(size)`. Dense layouts are kept."""
     cdef lp_view view
     cdef int code = inspect(leaf, &view)
     if code == NOT_A_LEAF:

@@ -24,6 +24,7 @@ cdef bytes ONE = (1).to_bytes(8, "little")
 
 
 cpdef tuple extend_by_long_key(tuple digest, key):
+    """For a batch of one key that holds many integers, of which a few count. None for any other key."""
     cdef bint is_array = type(key) is not list and type(key) is not tuple
     if (is_array and not (getattr(key, "ndim", 0) == 1 and hasattr(key, "tolist"))) or len(key) <= LONG_KEY:
         return None

@@ -42,9 +42,11 @@ cdef class LockedPool:
         return lease
 
     def tick(self, uint64_t age):
+        """Unmaps the buffers that have been free for more than `age` ticks."""
         lp_buffer_pool_tick(&self.pool, age)
 
     def close(self):
+        """Unmaps the free buffers now, and the leased ones as they come back."""
         self.closed = True
         lp_buffer_pool_tick(&self.pool, 0)
 

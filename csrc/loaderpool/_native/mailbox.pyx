@@ -4,6 +4,8 @@ from queue import Empty, SimpleQueue
 
 
 cdef class Mailbox:
+    """Any thread may put and wake."""
+
     cdef list replies  # holding the GIL is all the locking that it needs
     cdef object signals
 

@@ -40,6 +40,8 @@ def pid():
 
 
 cdef class Region:
+    """Writable memory that lasts as long as this object."""
+
     # NumPy collapses .base chains, so the owner under a batch must not itself be an array.
 
     def __getbuffer__(self, Py_buffer *buffer, int flags):
@@ -50,6 +52,8 @@ cdef class Region:
 
 
 cdef class Copy(Region):
+    """Of a message that has come from elsewhere, in this process's own memory."""
+
     cdef object memory
 
     def __cinit__(self, const unsigned char[::1] source not None):
@@ -84,6 +88,8 @@ cdef class Mapping(Region):
 
 
 cdef class Slab(Mapping):
+    """A mapping that starts with a state which the worker and the main process share."""
+
     cdef bint leased, shared
     cdef Py_ssize_t faulted
 
@@ -103,6 +109,7 @@ cdef class Slab(Mapping):
             lp_slab_set_state(self.base, state)
 
     def claim(self, Py_ssize_t size):
+        """Worker: marks it busy, and maps its first `size` bytes ahead of the writes."""
         self.state = LP_SLAB_BUSY
         size = min(size, self.size)
         if size > self.faulted:
@@ -111,16 +118,19 @@ cdef class Slab(Mapping):
                 lp_prefault(self.base, LP_SLAB_HEADER + size)
 
     def empty(self):
+        """Worker: gives a free slab's pages back to the system."""
         cdef size_t page = sysconf(_SC_PAGE_SIZE)  # the first one holds the state
         if self.base != NULL and self.length > page:
             madvise(self.base + page, self.length - page, MADV_REMOVE)
         self.faulted = 0
 
     def reclaim(self):
+        """Main process: frees it if a worker that has ended left it busy."""
         if self.state == LP_SLAB_BUSY and not self.leased:
             self.state = LP_SLAB_FREE
 
     def unmap_unless_shared(self):
+        """Forked child: lets go of it, unless a batch that the user holds points into it."""
         if self.base != NULL and not self.shared:
             munmap(self.base, self.length)
             self.base = self.data = NULL
@@ -128,11 +138,15 @@ cdef class Slab(Mapping):
 
 
 cdef class Tally:
+    """Counts the leases that lie under batches which users hold."""
+
     cdef readonly Py_ssize_t count, size
 
 
 @cython.no_gc
 cdef class Lease(Region):
+    """The first `size` bytes of a busy slab, which is freed when this object dies."""
+
     # It ends in __dealloc__, since torch and NumPy give a buffer export back long before they are done.
     cdef Slab slab
     cdef Tally tally

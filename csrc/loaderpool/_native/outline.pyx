@@ -66,6 +66,7 @@ cdef bint write(value, Writer writer, bytearray out, set seen, int depth) except
 
 
 cpdef Writer outline(value):
+    """None if it takes pickle."""
     cdef Writer writer = Writer.__new__(Writer)
     cdef bytearray out = bytearray()
     if not write(value, writer, out, set(), 0):
@@ -109,6 +110,7 @@ cdef read(Reader reader, Py_ssize_t *at, int depth):
 
 
 cpdef bint is_outline(Reader reader) except -1:
+    """And whether any tensors in it can be built yet."""
     return len(reader.structure) and reader.structure[0] <= DICT and (knows_tensors() or not reader.trailer.has_tensors)
 
 

@@ -52,6 +52,7 @@ cdef bint vectors = lp_has_vectors()
 
 
 def use_vectors(bint wanted):
+    """Chooses between AVX2 and plain C, which give the same bits. Returns whether AVX2 is now in use."""
     global vectors
     vectors = wanted and lp_has_vectors()
     return vectors
@@ -73,6 +74,8 @@ cdef int check_span(int64_t start, int64_t length, int64_t limit) except -1:
 @cython.final
 @cython.no_gc
 cdef class Pixels:
+    """A view of bytes as rows by columns, or rows by columns by colours. It lies at `left` and `top` in its image."""
+
     cdef lp_pixels fields
     cdef void *memory
     cdef object owner
@@ -106,6 +109,8 @@ cdef Pixels new_pixels(int left, int top, int width, int height):
 
 @cython.final
 cdef class JpegLibrary:
+    """The libjpeg-turbo that the loaded extension at `path` is linked to. False if there is none that we can use."""
+
     cdef lp_jpeg *library
 
     def __cinit__(self, bytes path not None):
@@ -118,6 +123,7 @@ cdef class JpegLibrary:
         return self.library != NULL
 
     def decode(self, bytes file not None, size, int left, int top, int width, int height):
+        """At least that part of the image, or None if anything about the file is unusual."""
         cdef const uint8_t *data = file
         cdef size_t length = len(file)
         cdef int whole_width = size[0], whole_height = size[1]
@@ -221,6 +227,8 @@ cdef void write(lp_view *to, Pixels source, Axis columns, Axis rows, const uint8
 
 @cython.final
 cdef class Picture:
+    """`source` is asked once, by left, top, width and height, for the part that is needed. For one thread only."""
+
     cdef object source
     cdef Axis columns, rows
     cdef int filter  # 0 unless resizing is due
@@ -250,6 +258,7 @@ cdef class Picture:
         self.changed = True
 
     def pad(self, int left, int top, int right, int bottom, str mode not None, bytes fill not None):
+        """`mode` is one of NumPy's: constant, edge, reflect or symmetric."""
         cdef bint mirrors = mode != "constant" and mode != "edge"
         if min(left, top, right, bottom) < 0 or len(fill) != 3:
             raise ValueError("padding can't be negative, and its fill has 3 bytes")
@@ -332,6 +341,7 @@ cdef class Picture:
         return code
 
     def write(self, target, table=None):
+        """Into channels by rows by columns, with any strides. `table` has the values of 256 bytes for each channel."""
         cdef lp_view view, entries
         cdef int code = inspect(target, &view)
         entries.data, entries.itemsize = NULL, 1
@@ -344,6 +354,7 @@ cdef class Picture:
         write(&view, self.resolve(), self.columns, self.rows, self.fill, entries.data)
 
     def defer(self, table, strides, model, make):
+        """Does all that can fail, and leaves the writing until the batch has a row for it. Change nothing later."""
         cdef lp_view entries
         cdef int axis
         cdef DeferredPicture deferred = DeferredPicture.__new__(DeferredPicture)

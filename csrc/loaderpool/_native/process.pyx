@@ -69,6 +69,7 @@ def arm_lifeline(Descriptor read_end not None, int pid):
 
 
 def announce_and_exit(Board board not None, Descriptor lifeline not None, int code):
+    """Like `os._exit`, but tells the main process first, which then needn't wait while the kernel frees the memory."""
     # Files go first, so that their locks are free once the main process goes on. The GIL keeps other threads off them.
     if code == 0 and lifeline.fd > 0 and lifeline.intact() and lp_close_all_but(lifeline.fd) == 0:
         board.fields.finished = 1
@@ -94,6 +95,7 @@ def release_interrupt():
 
 
 def interrupt_is_held():
+    """Whether a Ctrl-C is waiting for the release."""
     return lp_signal_is_pending(SIGINT)
 
 
@@ -103,6 +105,7 @@ def run_pending_handlers():
 
 
 def uninterrupted(action):
+    """Runs `action`. A Ctrl-C that comes meanwhile is raised afterwards."""
     lp_hold_signals(INTERRUPT)
     try:
         return action()
@@ -111,6 +114,7 @@ def uninterrupted(action):
 
 
 def with_signals_held(action):
+    """Runs `action`. No Python signal handler runs meanwhile: each runs afterwards."""
     cdef uint64_t mask = INTERRUPT | (<uint64_t>note_handlers() & ~CRASHES)
     lp_hold_signals(mask)
     try:
@@ -127,6 +131,11 @@ cdef int raise_now(void *pending) except -1:
 
 
 cdef class Finalizer:
+    """Runs `action`, uninterrupted, when it dies. The action must not refer to its owner.
+
+    If it raises, as a signal handler can make it, it is run again, and the exception comes just after the finalizer.
+    """
+
     # A finalizer written in Python would print a signal handler's exception as "Exception ignored", and lose it.
     cdef object action
 

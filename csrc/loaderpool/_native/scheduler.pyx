@@ -15,6 +15,13 @@ cdef enum:  # why a worker gets no task
 
 @cython.final
 cdef class Scheduler:
+    """The tasks of one epoch, from `add` to `pop`.
+
+    At most `workers * depth` tasks are undelivered. Unbalanced, they go round the workers in turn, as in torch.
+    Balanced, each goes to the least busy worker, and `widen_window` widens that so that finished batches can gather
+    behind a slow one, for as long as they cost less than `budget` together.
+    """
+
     def __cinit__(self, int workers, int depth, *, bint balanced, bint in_order, int64_t budget=0, int turn=0):
         if not 0 <= turn < workers:
             raise ValueError("the turn is no worker's")
@@ -32,6 +39,7 @@ cdef class Scheduler:
         free(self.is_off)
 
     cpdef int pick(self) noexcept:
+        """The worker that should get one more task, or -1."""
         cdef int step, worker, best = -1
         if self.undelivered >= self.base and (self.undelivered >= self.window or self.gathered >= self.budget):
             return -1
@@ -70,6 +78,7 @@ cdef class Scheduler:
             self.line.append(task)
 
     cpdef Task pop(self):
+        """The next task to deliver, if it is finished."""
         if not self.line or (<Task>self.line[0]).reply is None:
             return None
         cdef Task task = self.line.popleft()
@@ -78,10 +87,12 @@ cdef class Scheduler:
         return task
 
     def rest(self, int worker):
+        """It gets no task until one of its own has been put back."""
         if 0 <= worker < self.workers:
             self.is_off[worker] |= RESTING
 
     def put_back(self, list tasks):
+        """Undoes the `pop` of each."""
         cdef Task task
         for task in reversed(tasks):
             self.is_off[task.worker] &= RETIRED
@@ -90,6 +101,7 @@ cdef class Scheduler:
             self.undelivered += 1
 
     def following(self):
+        """The reply that `pop` will give next, if it has come."""
         return (<Task>self.line[0]).reply if self.line else None
 
     cpdef set_depth(self, int depth):
@@ -97,6 +109,7 @@ cdef class Scheduler:
         self.depth, self.base, self.window = depth, self.base + change, self.window + change
 
     cpdef widen_window(self):
+        """Called when the loop has to wait: makes room for a task for each worker that has none."""
         cdef int worker
         if self.gathered < self.budget and self.undelivered >= self.window:
             for worker in range(self.workers):
@@ -107,12 +120,15 @@ cdef class Scheduler:
             self.is_off[worker], self.retired = RETIRED, True
 
     def unfinished(self):
+        """All that have been added and not popped."""
         sent = [task for queue in self.queues for task in queue]
         return list(self.line) if self.in_order else [*self.line, *sent]
 
     def drop_finished(self):
+        """Forgets the tasks that are undelivered, and returns the replies that they have."""
         line, self.line = self.line, deque()
         return [task.reply for task in line if task.reply is not None]
 
     def awaited(self):
+        """The worker that holds the oldest unfinished task."""
         return min([(queue[0].number, w) for w, queue in enumerate(self.queues) if queue], default=(0, None))[1]

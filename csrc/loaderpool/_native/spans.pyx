@@ -53,6 +53,8 @@ cdef void compact(char *to, lp_view *view, int64_t batch_size) noexcept:
 @cython.freelist(64)
 @cython.no_gc
 cdef class Span:
+    """One leaf on its way into a message."""
+
     cdef object leaf
     cdef lp_view view
     cdef int code
@@ -66,6 +68,7 @@ cdef class Writer:
         self.spans, self.names, self.structure = [], {}, b""
 
     cpdef name(self, value):
+        """A pickler's `persistent_id`."""
         cdef lp_view view
         cdef int code = inspect(value, &view)
         if code == NOT_A_LEAF or needs_reducer(value, code, &view):
@@ -84,6 +87,7 @@ cdef class Writer:
         return name
 
     cpdef int64_t lay_out(self, Region region=None, int64_t reserved=0) except -1:
+        """Returns the message's size. Leaves in the region's first `reserved` bytes stay where they are."""
         cdef Span span
         cdef uintptr_t offset
         cdef int64_t end = reserved
@@ -143,6 +147,8 @@ cdef class Writer:
 
 @cython.final
 cdef class Reader:
+    """With `lend`, large leaves are views of a region. All others are copies."""
+
     def __cinit__(self, message, int64_t size, bint lend):
         cdef int64_t available
         if type(message) is bytes:
@@ -168,6 +174,7 @@ cdef class Reader:
         return self.trailer.has_tensors != 0
 
     cpdef leaf(self, name):
+        """An unpickler's `persistent_load`."""
         row, dtype = name if type(name) is tuple else (name, None)
         leaf = self.leaves.get(row)
         if leaf is None:

@@ -57,6 +57,8 @@ cdef inline bint is_in_graph(object value) except -1:
 @cython.no_gc
 @cython.freelist(16)
 cdef class Node:
+    """One field of the samples."""
+
     cdef Kind kind
     cdef object value_type
     cdef tuple path
@@ -179,6 +181,11 @@ cdef class Node:
 
 @cython.final
 cdef class Stacker:
+    """Collates up to `capacity` samples.
+
+    With `reserve`, the result is fit only to be encoded. It is built in `reserve(size)` unless that gives None.
+    """
+
     cdef object rules, reserve
     cdef Py_ssize_t capacity
     cdef bint exact, to_tensors, spill_strided

@@ -68,6 +68,8 @@ cdef class Columns(Table):
 
 @cython.final
 cdef class Selection(Table):
+    """The rows of `inner` that `read()` lists."""
+
     cdef object read
     cdef Table inner
 
@@ -144,6 +146,8 @@ cdef class Concatenation(Table):
 @cython.no_gc
 @cython.freelist(16)
 cdef class Column:
+    """One array or tensor, for the length of a gather."""
+
     cdef object leaf, storage
     cdef lp_view view
     cdef int code
@@ -228,6 +232,7 @@ cdef void copy_run(Column target, Column column, int64_t *rows, Py_ssize_t start
 
 
 def gather(Table table not None, indices, bint to_tensors, bint contiguous_only, reserve):
+    """A leaf for each column, or None if anything is unusual. `reserve` is as for the Stacker."""
     cdef Indices given = as_indices(indices)
     if given is None or not given.count:
         return None

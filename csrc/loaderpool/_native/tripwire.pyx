@@ -7,6 +7,8 @@ from libc.string cimport memcmp
 
 @cython.final
 cdef class Tripwire:
+    """`on_change` gets the numbers of the memories that differ from now, at each check. It may set a new wire."""
+
     def __cinit__(self, list memories not None, on_change):
         self.memories, self.on_change = [memoryview(each).cast("B") for each in memories], on_change
         self.copies = [each.tobytes() for each in self.memories]

@@ -33,6 +33,8 @@ cdef bint owns_its_memory(PyObject *array) noexcept:
 
 
 cdef class Walk:
+    """One call's state."""
+
     cdef object framework, copy_other
     cdef dict copies
     cdef list pairs
@@ -113,6 +115,7 @@ cdef class Walk:
 
 
 def unshare(framework, copy_other, list pairs, list box not None):
+    """The first value in `box`. `copy_other` gets other classes of container, and `pairs` each copy and original."""
     cdef Walk walk = Walk.__new__(Walk)
     walk.framework, walk.copy_other, walk.copies, walk.pairs = framework, copy_other, {}, pairs
     return walk.visit(PySequence_Fast_ITEMS(box)[0], True, 0) if box else None

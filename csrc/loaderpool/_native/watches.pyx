@@ -75,11 +75,14 @@ cdef class Watch:
 
 
 def differing(list watches not None, int pagemap):
+    """The numbers of those that aren't as they were. `pagemap` is a descriptor of /proc/self/pagemap, or -1."""
     return [i for i in range(len(watches)) if (<Watch?>watches[i]).differs(pagemap)]
 
 
 @cython.final
 cdef class Entries(Watch):
+    """Whether a dict has the very same keys and values, and is still its `owner`'s `__dict__`."""
+
     cdef object entries, owner
     cdef readonly list keys, values
 
@@ -104,6 +107,12 @@ cdef class Entries(Watch):
 
 @cython.final
 cdef class Memory(Watch):
+    """The bytes of an array or tensor, or a list's pointers. `bytes_under` gives a buffer for anything else.
+
+    A page that is still shared with a forked child hasn't been written. One that isn't may have been written by either,
+    and counts as changed unless a digest shows otherwise. A view of memory that is gone counts as empty.
+    """
+
     cdef object value, bytes_under
     cdef readonly uintptr_t start, end
     cdef uint64_t layout, edges, digest
@@ -179,12 +188,14 @@ cdef class Memory(Watch):
         return False
 
     def trust_pages(self, int pagemap):
+        """Right after a fork. False if the pages tell nothing, as those that are pinned for a device."""
         self.by_pages = self.is_large and not self.has_moved() and not self.has_own_page(pagemap)
         if self.by_pages:
             self.edges = self.digest_of_edges()
         return self.by_pages
 
     def note_writes(self, int pagemap):
+        """Before another fork, which would share the written pages again."""
         self.was_written = self.was_written or (self.by_pages and self.has_own_page(pagemap))
 
     cdef bint differs(self, int pagemap) except -1:
