@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from loaderpool._compat import Framework, frameworks
+from loaderpool._compat import Framework, provide_framework
 from loaderpool._engine import Engine
 from loaderpool._errors import show
 from loaderpool._options import Options, whole_number
@@ -22,7 +22,7 @@ def _torch_framework() -> Framework:
     return TorchFramework()
 
 
-frameworks.provide(_torch_framework)
+provide_framework(_torch_framework)
 
 
 class _LastBatch:
@@ -60,7 +60,7 @@ class LoaderBase:
         is in keeps its position.
         """
         engine, epoch = self._loaderpool, whole_number("epoch", epoch)
-        with engine.kept.telling_workers_too() if hasattr(self.dataset, "set_epoch") else nullcontext():
+        with engine.kept.ignoring_changes() if hasattr(self.dataset, "set_epoch") else nullcontext():
             engine.tracker.counter.set_epoch(engine.samplers(self), self.dataset, epoch)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Samples to bytes to arrays: collation, the codec, and the shared memory that batches travel in."""
+"""Samples to bytes to arrays: collation, the codec, and the shared memory that batches travel in.
+
+- Collating changes no value and drops no key. A sample is copied before the dataset can reuse its buffer.
+- A slab is the worker's until its answer is sent, and then the loop's until the last view of it dies.
+"""
 
 from . import by_value
 from .arrays import Arrays, is_table_of_columns

@@ -4,7 +4,7 @@
 - The core reaches torch only through `framework()`, which has an answer for a program without torch too.
 """
 
-from . import cpus, cpython, frameworks
+from . import cpus, cpython
 from .cpus import automatic_workers
 from .frameworks import (
     Access,
@@ -17,7 +17,9 @@ from .frameworks import (
     TableOf,
     framework,
     load_framework,
+    provide_framework,
 )
+from .imports import import_watch, watch_import
 from .launchers import LAUNCHERS, SRUN
 from .libraries import FLAGS, KEEP_DRAWS, Known, package_of, parts_of_frame
 from .mappings import SharedMappings

@@ -1,17 +1,13 @@
 """All that the core asks of a tensor library, which it uses only once the user's program has imported it."""
 
-import importlib.util
 import sys
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from loaderpool._native.tables import Table
 
-_LIBRARY = "torch"
+LIBRARY = "torch"
 
 
 class Access(NamedTuple):
@@ -180,10 +176,10 @@ class Framework:
         """What iterating a batch sampler gives."""
         return None
 
-    def from_numpy(self, array: Any) -> Any:
+    def from_numpy(self, array: Any, /) -> Any:
         raise NotImplementedError
 
-    def stack(self, tensors: Sequence[Any]) -> Any:
+    def stack(self, tensors: Sequence[Any], /) -> Any:
         raise NotImplementedError
 
     def stack_widely(self, values: Sequence[Any]) -> Any:
@@ -206,7 +202,7 @@ class Framework:
         """The same for a dataset that goes to another machine. `on_shared` gets the memory that the user has shared."""
         return NotImplemented
 
-    def bytes_of(self, memory: Any) -> memoryview:
+    def bytes_of(self, memory: Any, /) -> memoryview:
         """A writable view of what `on_shared` got."""
         raise NotImplementedError
 
@@ -263,7 +259,7 @@ _loaded: Framework | None = None
 _make: Callable[[], Framework] = Framework
 
 
-def provide(make: Callable[[], Framework]) -> None:
+def provide_framework(make: Callable[[], Framework]) -> None:
     """Says how to get the library's Framework, so that no package of the core has to import it."""
     global _make
     _make = make
@@ -277,47 +273,9 @@ def load_framework() -> Framework:
     return _loaded
 
 
+def is_loaded() -> bool:
+    return _loaded is not None
+
+
 def framework() -> Framework:
-    return _loaded or (_NONE if sys.modules.get(_LIBRARY) is None else load_framework())
-
-
-class _ImportWatch(threading.local):
-    """A dataset may import the library inside `__getitem__`, and ask for its worker or draw on the next line."""
-
-    on_this_thread: Callable[[], object] | None = None
-    _searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _LIBRARY or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_then_call(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name and (then := self.on_this_thread or _on_any_thread):
-                    then()
-
-            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
-        return spec
-
-
-import_watch = _ImportWatch()
-_on_any_thread: Callable[[], object] | None = None
-
-
-def watch_import(on_any_thread: Callable[[], object] | None = None) -> bool:
-    """Returns whether the import is yet to come.
-
-    The watch is never taken off `sys.meta_path`, since an import on another thread would then skip a finder.
-    """
-    global _on_any_thread
-    _on_any_thread = on_any_thread or _on_any_thread
-    if _LIBRARY not in sys.modules and import_watch not in sys.meta_path:
-        sys.meta_path.insert(0, import_watch)
-    return _loaded is None
+    return _loaded or (_NONE if sys.modules.get(LIBRARY) is None else load_framework())

@@ -36,9 +36,9 @@ class Board:
 class Lane:
     offset: int
     slow_from: float
-    fetching: float  # seconds spent in the dataset. The caller resets it
-    taken: int  # the items that the latest `read_run` has got
-    tripwire: Tripwire | None  # is checked before each batch and each sample
+    fetching: float
+    taken: int
+    tripwire: Tripwire | None
     def __init__(self, board: Board, slot: int) -> None: ...
     @property
     def slow(self) -> list[tuple[float, int]]: ...

@@ -3,7 +3,7 @@ from typing import Any, final
 from loaderpool._native.indices import IndexReader
 from loaderpool._native.tasks import Task
 
-ABRIDGED: int  # is set in a digest's second number once there has been a long key
+ABRIDGED: int
 
 def extend_by_long_key(digest: tuple[int, int], key: Any) -> tuple[int, int] | None: ...
 

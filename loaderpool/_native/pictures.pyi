@@ -3,7 +3,7 @@ from typing import Any, final
 
 from loaderpool._native.leaves import Deferred
 
-LONGEST_SIDE: int  # beyond it, Pillow rounds a size
+LONGEST_SIDE: int
 
 def use_vectors(wanted: bool) -> bool: ...
 

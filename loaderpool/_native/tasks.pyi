@@ -14,10 +14,10 @@ class Reply:
     generation: int
     number: int
     samples: int
-    cost: int  # of keeping it, against the pool's budget
+    cost: int
     busy_ns: int
     fetch_ns: int
-    load_ns: int  # fetching and collating
+    load_ns: int
     notes: Any
     value: Any
     def __init__(self, worker: int, outcome: int, number: int = 0) -> None: ...
@@ -27,13 +27,13 @@ class Reply:
 @final
 class Task:
     number: int
-    place: int  # of its first sample in the epoch
-    indices: Any  # or another worker's Reply, whose value stands for them. An unbatched one may be Indices of one
-    names: Sequence[Any] | None  # what messages call its samples. A stream's have none
+    place: int
+    indices: Any
+    names: Sequence[Any] | None
     worker: int
     reply: Reply | Any
-    wants_snapshot: bool  # of the stream's own state, whatever it costs
-    one_by_one: bool  # try each sample alone first, to find the one that kills workers
-    kills: tuple[int, ...]  # the offsets at which workers have died
+    wants_snapshot: bool
+    one_by_one: bool
+    kills: tuple[int, ...]
     omit: dict[int, BaseException] | None
     def __init__(self, number: int, place: int = 0, indices: Any = None, names: Any = None) -> None: ...

@@ -1,11 +1,17 @@
-"""Which samples come next: sources, epochs, the position within one, and its checkpoint."""
+"""Which samples come next: sources, epochs, the position within one, and its checkpoint.
+
+- `EpochCounter` alone knows which epoch is next, and `Tracker` alone where the loader is.
+- A position counts the batches that the loop has had, never those that were read ahead.
+- Samplers are read only on the loop's thread. Nothing here knows where the workers are.
+- A state that doesn't fit raises before anything has changed. A resume that can't be exact repeats, and never loses.
+"""
 
 from .checkpoint import Checkpoint, Position
 from .epochs import Upcoming
 from .feed import Feed
 from .formats import from_dict
-from .host import Host
 from .old_formats import one_batch_back
+from .policy import ResumePolicy
 from .randomness import KeyedRandomness, Randomness
 from .rng_log import FIRST, ITER, RngLog
 from .sampler_chain import SamplerChain

@@ -1,4 +1,21 @@
-"""Which epoch is next. Everything that tells a sampler or a dataset its epoch, or hears of one from them, is here."""
+"""Which epoch is next. Everything that tells a sampler or a dataset its epoch, or hears of one from them, is here.
+
+The counter's state is `next`. That epoch is *counted*, or *named* by the user, and may *resume* from a loaded position.
+
+| Event                                              | Method       | `next` becomes                                  |
+|----------------------------------------------------|--------------|-------------------------------------------------|
+| An epoch opens                                     | `opening`    | The one after it, counted                       |
+| A state is loaded                                  | `load`       | Its epoch, resumed; if that is over, the next   |
+| `loader.set_epoch(n)`                              | `set_epoch`  | n, named; resumed if a loaded state is in n     |
+| `set_epoch(n)` on our own sampler                  | `upcoming`   | The same                                        |
+| Another sampler's epoch becomes the loaded state's | `upcoming`   | The state's epoch, named and resumed            |
+| Another sampler's epoch goes back to n             | `upcoming`   | n, named                                        |
+| Another sampler's epoch goes forward to n          | `upcoming`   | n, or `unused` if that is later; named          |
+| A framework begins its epoch n                     | `follow`     | n, named, unless a loaded state leads to n      |
+| A framework sets our sampler to an epoch before    | `keep_ahead` | `unused`, named                                 |
+
+Samplers don't call us, so `upcoming` finds those events by comparing their epoch with the one that `accept` last saw.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -83,7 +83,7 @@ class EpochOrder(ABC):
     def position(self, fresh: bool = False) -> Position:
         """`fresh` is worth a snapshot, if that saves a resume some reading."""
 
-    def confirm(self, preview: Preview, may_be_shorter: bool) -> None:  # noqa: B027
+    def check_start(self, preview: Preview, may_be_shorter: bool) -> None:  # noqa: B027
         """Before its first batch: settles `anew` and who reads a stream, if that takes the workers' first replies."""
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import replace
 from loaderpool._compat import Known
 from loaderpool._errors import warn
 from loaderpool._marks import Anchor, Cursor, Mark, stateful
-from loaderpool._protocol import Anew, Notes, Outcome, Role, Task, Unasked, discard
+from loaderpool._protocol import Notes, Outcome, RestartCause, Role, Task, UnsplitEvidence, discard
 
 from .checkpoint import Checkpoint, Position
 from .source import EpochOrder, Inputs, LogMaker, Opening, Preview, Source
@@ -104,7 +104,7 @@ class _StreamOrder(EpochOrder):
         self._limit = sum(not mark.ended for mark in marks) if is_in_doubt else None
         self.reads_alone = _IDLE in marks
         self._tells_first = False  # the first worker has yet to hear of that
-        self._ends: dict[int, Unasked] = {}
+        self._ends: dict[int, UnsplitEvidence] = {}
 
     def number_of(self, task: Task) -> int:
         return sum(mark.batches for mark in self._marks) - 1
@@ -123,7 +123,7 @@ class _StreamOrder(EpochOrder):
         task.wants_snapshot, self._next = self.saving, self._next + 1
         return task
 
-    def confirm(self, preview: Preview, may_be_shorter: bool) -> None:
+    def check_start(self, preview: Preview, may_be_shorter: bool) -> None:
         if self._limit is not None:
             self._check_resume(preview(lambda tasks: False), may_be_shorter)
         elif len(self._marks) > 1 and not any(mark.batches or mark.ended for mark in self._marks):
@@ -148,7 +148,7 @@ class _StreamOrder(EpochOrder):
     def _check_resume(self, tasks: list[Task], may_be_shorter: bool) -> None:
         notes = {task.worker: task.reply and task.reply.notes for task in tasks}
         causes = {worker: each.anew for worker, each in notes.items() if each and each.anew}
-        if set(causes.values()) == {Anew.TOO_SHORT} and not may_be_shorter:
+        if set(causes.values()) == {RestartCause.TOO_SHORT} and not may_be_shorter:
             raise ValueError(
                 "The stream ended before the position of the loaded state. To start the epoch anew, call set_epoch() "
                 "instead of loading the state."

@@ -1,4 +1,13 @@
-"""Where a loader is: it opens each epoch, afresh or from a state, and gives the state at any moment."""
+"""Where a loader is: it opens each epoch, afresh or from a state, and gives the state at any moment.
+
+| An epoch               | When                  | Method            | What can happen                              |
+|------------------------|-----------------------|-------------------|----------------------------------------------|
+| opens                  | Usually in `iter()`   | `opening`         | If that fails, it is still next              |
+| is confirmed           | In the first `next()` | `is_still_wanted` | After a late `set_epoch` or load, it reopens |
+| has its resume checked | Then                  | `resume_stands`   | If one worker or rank started anew, all do   |
+| gives its first batch  | Then                  | `after_first`     | If it failed instead, it is next again       |
+| is current again       | After an inner pass   | `follow`          | States are of this epoch once more           |
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -17,7 +26,7 @@ from . import formats
 from .checkpoint import Checkpoint, Identity, Position
 from .epochs import EpochCounter, Upcoming
 from .fit import fit, identify
-from .host import Host
+from .policy import ResumePolicy
 from .randomness import Randomness
 from .sampler_chain import SamplerChain
 from .source import EpochOrder, LogMaker, Opening, Preview, Source
@@ -95,7 +104,7 @@ class Tracker:
 
     def __init__(self, counter: EpochCounter | None = None) -> None:
         self.counter = counter or EpochCounter()
-        self.host = Host()
+        self.policy = ResumePolicy()
         self._current: OpenEpoch | None = None
         self._saving = False
         self._warn_once = WarnOnce()
@@ -146,7 +155,7 @@ class Tracker:
             yield epoch
         epoch.left_next = counter.next
 
-    def confirm(self, epoch: OpenEpoch) -> bool:
+    def is_still_wanted(self, epoch: OpenEpoch) -> bool:
         """Before its first batch: whether `epoch` is still the one that the user wants, and as they want it."""
         source, counter, opened = epoch.source, self.counter, epoch.upcoming
         if epoch is not self._current:
@@ -160,11 +169,11 @@ class Tracker:
         counter.next = epoch.left_next = Upcoming(opened.epoch + 1)
         return True
 
-    def holds(self, epoch: OpenEpoch, preview: Preview) -> bool:
+    def resume_stands(self, epoch: OpenEpoch, preview: Preview) -> bool:
         """Whether a resume stands. If only some workers or ranks had to start anew, the rest are to do so too."""
-        epoch.order.confirm(preview, may_be_shorter=self.host.tolerant)
+        epoch.order.check_start(preview, may_be_shorter=self.policy.tolerant)
         anew, resumed = epoch.order.anew, epoch.upcoming.resumed
-        if True not in self.host.agree(anew) or False not in anew or resumed is None:
+        if True not in self.policy.agree(anew) or False not in anew or resumed is None:
             return True
         mark = Mark(anchor=Anchor(start=resumed.position.mark.anchor.start))
         resumed = replace(resumed, position=Position(mark=mark))
@@ -208,7 +217,10 @@ class Tracker:
         return Checkpoint(identify(source, randomness, source.size()), upcoming.epoch, *epochs, None, position)
 
     def state(self, samplers: SamplerChain, dataset: Any, describe: Describe) -> dict[str, Any]:
-        checkpoint, current = self.host.shown or self.checkpoint(samplers, dataset, describe, fresh=True), self._current
+        checkpoint, current = (
+            self.policy.shown or self.checkpoint(samplers, dataset, describe, fresh=True),
+            self._current,
+        )
         position, complain = checkpoint.position, self._warn_once
         marks = [_savable(mark, complain) for mark in (position.mark, *position.streams)]
         checkpoint = replace(checkpoint, position=replace(position, mark=marks[0], streams=tuple(marks[1:])))
@@ -225,12 +237,12 @@ class Tracker:
 
     def load(self, saved: Checkpoint, source: Source, randomness: Randomness) -> None:
         """A state that doesn't fit raises before anything is changed."""
-        checkpoint = fit(self.host.loading(saved), source, randomness)
+        checkpoint = fit(self.policy.loading(saved), source, randomness)
         # Now rather than at the next iter(), so that what the program does to its sampler in between stands.
         counted_to = None if checkpoint.goes_on else source.leave_at(checkpoint, partial(randomness.log, source))
         self.counter.load(source.samplers, source.dataset, checkpoint, counted_to)
         randomness.load(checkpoint)
-        self.host.loaded(checkpoint)
+        self.policy.loaded(checkpoint)
 
 
 def _savable(mark: Mark, complain: Callable[[str], object]) -> Mark:

@@ -1,6 +1,6 @@
 """A stream that never asks which worker it is in comes whole from each. Where that can be seen, only one goes on."""
 
-from loaderpool._protocol import Task, Unasked
+from loaderpool._protocol import Task, UnsplitEvidence
 
 ONE_READS = (
     "only one worker reads it, since it never asks which worker it is in and all gave the same items. For the others "
@@ -12,7 +12,7 @@ EACH_READ = (
 )
 
 
-def evidence_of(task: Task) -> Unasked | None:
+def evidence_of(task: Task) -> UnsplitEvidence | None:
     return task.reply.notes.unasked if task.reply is not None and task.reply.notes is not None else None
 
 
@@ -22,7 +22,7 @@ def ends_evidence(task: Task) -> bool:
 
 def are_all_alike(tasks: list[Task], workers: int) -> bool | None:
     """From an epoch's first tasks. None while it takes more of them to tell."""
-    batches: list[list[Unasked | None]] = [[] for _ in range(workers)]
+    batches: list[list[UnsplitEvidence | None]] = [[] for _ in range(workers)]
     for task in tasks:
         if not (own := batches[task.worker]) or (own[-1] is not None and own[-1].more_follow):
             own.append(evidence_of(task))

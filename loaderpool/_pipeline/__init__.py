@@ -1,4 +1,10 @@
-"""Keeps tasks in flight and delivers their batches: the iterator, the pipeline under it, and its supervisor."""
+"""Keeps tasks in flight and delivers their batches: the iterator, the pipeline under it, and its supervisor.
+
+- An epoch never ends early in silence. After an error that ends the workers, every `next()` raises.
+- A batch counts as delivered only at the moment when the loop gets it.
+- The iterator owns its workers, and the loader holds it only if they are persistent. Dropping it ends them.
+- Nothing here asks which kind of source or pool it has.
+"""
 
 from . import forks
 from .history import BatchInfo, EpochRecord, History, settings_of, shown_epoch

@@ -16,31 +16,31 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from loaderpool._batch import dump_plain
-from loaderpool._changes import ABSENT, UNKNOWN, AsSent, Change, fingerprint, is_plain
+from loaderpool._changes import ABSENT, UNKNOWN, Change, ChangeWatch, fingerprint, is_plain
 from loaderpool._compat import KEEP_DRAWS, package_of
 from loaderpool._errors import WorkerDiedError, WorkerTimeoutError, ignoring
 from loaderpool._order import Source
 from loaderpool._pools import Pool
-from loaderpool._protocol import Difference, EpochStart, Legacy, Outcome, Task, Verdict
+from loaderpool._protocol import ChangeReport, Difference, EpochStart, Outcome, RngHandoff, Task
 from loaderpool._random import Seeds
 
 from .supervisor import wait_for_replies
 
 
-class Copies:
+class WorkerCopies:
     """Those of one pool, whose workers are about to start."""
 
     def __init__(self, pool: Pool, source: Source, reads_all: bool) -> None:
         self._pool, self._options = pool, source.options
         self._workers, self._in_place = source.options.makers + len(source.helpers), not source.has_indices
         self._roots = {"dataset": source.dataset, "collate_fn": source.options.collate_fn}
-        self._sent = AsSent(self._roots, pool.forks(source.options), reads_all)
+        self._sent = ChangeWatch(self._roots, pool.forks(source.options), reads_all)
         self.reads_all = reads_all  # for the next ones
 
-    def start(self, seeds: Seeds | None, legacies: list[Legacy]) -> None:
-        """Once they have. `legacies` are those of the workers that they replace."""
-        if legacies and seeds is not None:
-            self._pool.begin([EpochStart(seeds, {}, legacy=legacy) for legacy in legacies])
+    def start(self, seeds: Seeds | None, handoffs: list[RngHandoff]) -> None:
+        """Once they have. `handoffs` are those of the workers that they replace."""
+        if handoffs and seeds is not None:
+            self._pool.begin([EpochStart(seeds, {}, handoff=handoff) for handoff in handoffs])
         self._sent.arm()
 
     def changes(self, source: Source) -> list[Change]:
@@ -49,32 +49,32 @@ class Copies:
         return changes
 
     @contextmanager
-    def told_too(self) -> Iterator[None]:
+    def ignoring_changes(self) -> Iterator[None]:
         """The workers will be told to do to their copies what the block does."""
         earlier = self._sent.changes()
         yield
         if not earlier and (changes := self._sent.changes()):
             self._sent.accept(changes)
 
-    def bring_up_to_date(self, changes: list[Change], seeds: Seeds) -> list[Legacy] | None:
+    def bring_up_to_date(self, changes: list[Change], seeds: Seeds) -> list[RngHandoff] | None:
         """None if these workers can go on. Else what their successors need, or nothing if one has failed."""
         differences = self._describe(changes)
         self._pool.begin([EpochStart(seeds, {}, differences=differences)] * self._workers)
         for worker in range(self._workers):
             self._pool.submit(worker, Task(0))
-        verdicts: list[Verdict] = []
+        reports: list[ChangeReport] = []
         with ignoring(WorkerDiedError, WorkerTimeoutError):
             replies = wait_for_replies(self._pool, self._workers, self._options.timeout)
-            verdicts = [r.open() for r in sorted(replies, key=lambda r: r.worker) if r.outcome == Outcome.BATCH]
-        if len(verdicts) < self._workers:
+            reports = [r.open() for r in sorted(replies, key=lambda r: r.worker) if r.outcome == Outcome.BATCH]
+        if len(reports) < self._workers:
             return []
         # Any worker may have loaded that sample, but each has to set a value.
-        answers = zip(differences, zip(*(verdict.has for verdict in verdicts)))
+        answers = zip(differences, zip(*(report.has for report in reports)))
         if differences and all(all(has) if each.in_place else any(has) for each, has in answers):
             self._sent.accept(changes)
             return None
         renewed = tuple(f"{change.place}{step}" for change in changes for step in ".[")
-        return [_without(verdict.legacy, renewed) for verdict in verdicts]
+        return [_without(report.handoff, renewed) for report in reports]
 
     def _describe(self, changes: list[Change]) -> list[Difference]:
         """Nothing if it is clear that the workers can't go on."""
@@ -87,7 +87,7 @@ class Copies:
 
     def _difference(self, change: Change) -> Difference:
         difference = Difference(change.place, _was_empty(change), fingerprint(change.new))
-        in_place = self._in_place or self._sent.is_beside_the_point(change)
+        in_place = self._in_place or self._sent.is_unused_attribute(change)
         if not (in_place or _may_be_scratch(change)):
             return difference
         old = None if change.old is ABSENT or change.old is UNKNOWN else fingerprint(change.old)
@@ -103,8 +103,8 @@ def _was_empty(change: Change) -> bool:
     return change.old is None or change.old is ABSENT
 
 
-def _without(legacy: Legacy, renewed: tuple[str, ...]) -> Legacy:
+def _without(handoff: RngHandoff, renewed: tuple[str, ...]) -> RngHandoff:
     """A generator that the program has replaced or seeded starts as it says."""
-    states = {place: state for place, state in legacy.owned_states.items() if not f"{place}.".startswith(renewed)}
-    unmoved = {place: turn for place, turn in legacy.unmoved.items() if place in states}
-    return replace(legacy, owned_states=states, unmoved=unmoved)
+    states = {place: state for place, state in handoff.owned_states.items() if not f"{place}.".startswith(renewed)}
+    unmoved = {place: turn for place, turn in handoff.unmoved.items() if place in states}
+    return replace(handoff, owned_states=states, unmoved=unmoved)

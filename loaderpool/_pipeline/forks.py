@@ -3,7 +3,7 @@
 import os
 
 from loaderpool._batch import forget_slabs
-from loaderpool._changes import forget_what_was_sent, note_writes
+from loaderpool._changes import forget_watches, note_writes
 from loaderpool._native.process import hold_interrupt, release_interrupt
 from loaderpool._pools import forget_pools
 from loaderpool._worker import after_fork
@@ -17,5 +17,5 @@ from .stages import forget_stages, pause_stages, resume_stages
 os.register_at_fork(before=note_writes)
 os.register_at_fork(before=pause_stages, after_in_parent=resume_stages)
 os.register_at_fork(before=hold_interrupt, after_in_parent=release_interrupt)  # native, so no handler runs before it
-for _hook in after_fork, forget_pools, forget_slabs, forget_stages, forget_what_was_sent:
+for _hook in after_fork, forget_pools, forget_slabs, forget_stages, forget_watches:
     os.register_at_fork(after_in_child=_hook)

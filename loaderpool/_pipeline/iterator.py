@@ -18,10 +18,10 @@ from loaderpool._native.handlers import note_handlers, note_usual_handlers
 from loaderpool._native.keys import derive
 from loaderpool._native.process import Finalizer
 from loaderpool._order import OpenEpoch
-from loaderpool._protocol import Legacy, Task
+from loaderpool._protocol import RngHandoff, Task
 from loaderpool._random import OwnedGenerators, Seeds
 
-from .copies import Copies
+from .copies import WorkerCopies
 from .pipeline import END, Pipeline
 from .plan import BetweenIterators, Plan
 from .stages import Stage
@@ -54,12 +54,12 @@ class Iterator:
     _finalizer: Finalizer | None = None
     _closer: Finalizer | None = None  # of an order that was set aside
     _left: list[Task] | None = None  # undelivered when a successor took its workers
-    _legacies: list[Legacy]  # for the next workers
+    _handoffs: list[RngHandoff]  # for the next workers
     _owned: OwnedGenerators | None = None  # that new workers have, until they have heard their turns
     _reads_all = False
 
     def __init__(self, kept: BetweenIterators, plan: Plan) -> None:
-        self._kept, self._legacies = kept, []
+        self._kept, self._handoffs = kept, []
         self._is_watched: Callable[[], bool] = bool  # while it says so, each batch goes through `_prepare_with_care`
         self._lock = threading.RLock()
         if kept.on_iter is not None:
@@ -81,8 +81,8 @@ class Iterator:
             else:
                 batch = pipeline.next()
             if batch is not END:
-                if not pipeline.leads:
-                    self._take_the_lead()
+                if not pipeline.is_current:
+                    self._become_current()
                 pipeline.hand_over()
                 return batch
             self._on_end()
@@ -95,7 +95,7 @@ class Iterator:
     def _prepare_with_care(self) -> Any:
         """The next batch, or END. It doesn't count as delivered yet."""
         if self._pipeline is None:
-            self._go_on_alone()
+            self._start_own_workers()
         assert self._pipeline is not None
         return self._first(self._pipeline) if self._unread else self._pipeline.next()
 
@@ -127,22 +127,22 @@ class Iterator:
         else:
             if pipeline is not None:
                 pipeline.drop()
-            self._pipeline, self._seeds, self._legacies = None, None, []
+            self._pipeline, self._seeds, self._handoffs = None, None, []
         self._epoch = self._left = None
         self._plan, self._stages, self._begun, self._unread = plan, None, False, True
         self._counters = self._kept.counters = Counters(plan.source)
         if self._pipeline is not None and self._pipeline.copies is not None:
             self._follow_changes(self._pipeline, self._pipeline.copies)
 
-    def _follow_changes(self, pipeline: Pipeline, copies: Copies) -> None:
+    def _follow_changes(self, pipeline: Pipeline, copies: WorkerCopies) -> None:
         if not (changes := copies.changes(self._plan.source)):
             return
         pipeline.forget_early_start()
-        if (legacies := [] if self._seeds is None else copies.bring_up_to_date(changes, self._seeds)) is None:
+        if (handoffs := [] if self._seeds is None else copies.bring_up_to_date(changes, self._seeds)) is None:
             return
         pipeline.drop()
-        self._pipeline, self._legacies, self._reads_all = None, legacies, copies.reads_all
-        self._seeds = self._seeds if legacies else None  # the same seeds would give the same draws again
+        self._pipeline, self._handoffs, self._reads_all = None, handoffs, copies.reads_all
+        self._seeds = self._seeds if handoffs else None  # the same seeds would give the same draws again
         self._counters.remarks["new workers"] = f"since {changes[0].place} was changed"
 
     def _successor(self) -> "Iterator":
@@ -161,7 +161,7 @@ class Iterator:
                 self._closer = Finalizer(partial(self._epoch.order.close, ran_out=False))
             return successor
 
-    def _go_on_alone(self) -> None:
+    def _start_own_workers(self) -> None:
         """It has no workers."""
         if self._left is None or self._closes != self._kept.closes:
             what = "failed to start" if self._left is None else "was closed"
@@ -170,7 +170,7 @@ class Iterator:
         if not (self._unread or source.has_indices):
             raise RuntimeError(_STREAM_TAKEN_OVER)
         self._plan = self._plan.with_options(replace(source.options, persistent_workers=False, overlap_epochs=False))
-        self._seeds, self._stages, self._legacies = None, None, []
+        self._seeds, self._stages, self._handoffs = None, None, []
         if epoch is None or not source.has_indices:
             return self._restart(self._plan)
         if not epoch.seeds.repeatable:  # the other workers have had those
@@ -204,11 +204,11 @@ class Iterator:
             owned = OwnedGenerators(self._plan.specs[0].roots)
             self._owned = owned if owned.by_place or pool.forks(source.options) else None  # unpickling may make one
         persists = source.options.persistent_workers and pool.prefetches
-        copies = Copies(pool, source, self._reads_all) if persists else None
+        copies = WorkerCopies(pool, source, self._reads_all) if persists else None
         pool.start(self._plan.specs)
         if copies is not None:
-            copies.start(self._seeds, self._legacies)
-        pipeline.copies, self._legacies = copies, []
+            copies.start(self._seeds, self._handoffs)
+        pipeline.copies, self._handoffs = copies, []
 
     def _open(self, begin: bool) -> None:
         if self._epoch is not None and self._pipeline is not None:
@@ -222,7 +222,7 @@ class Iterator:
             if begin:
                 self._begin(epoch)
         self._epoch = epoch
-        self._kept.let_lead(self._pipeline)
+        self._kept.make_current(self._pipeline)
 
     def _begin(self, epoch: OpenEpoch, again: list[Task] | None = None) -> None:
         self._counters.lasted = None
@@ -232,11 +232,11 @@ class Iterator:
         pipeline.begin(epoch, self._plan.specs, self._stages or [], self._counters, again)
         self._seeds, self._begun = epoch.seeds, True
 
-    def _take_the_lead(self) -> None:
+    def _become_current(self) -> None:
         """A state is of the pass that the loop has last taken a batch from."""
         assert self._epoch is not None
         self._kept.tracker.follow(self._epoch)
-        self._kept.let_lead(self._pipeline)
+        self._kept.make_current(self._pipeline)
 
     def __iter__(self) -> "Iterator":
         return self
@@ -268,25 +268,25 @@ class Iterator:
             raise pipeline.refusal()
         if self._is_blank:
             return END
-        if self._epoch is None or not tracker.confirm(self._epoch):
+        if self._epoch is None or not tracker.is_still_wanted(self._epoch):
             self._open(begin=False)
         epoch = self._epoch
         assert epoch is not None
         try:
             if not self._begun:
                 self._begin(epoch)
-            holds = tracker.holds(epoch, pipeline.preview)
+            stands = tracker.resume_stands(epoch, pipeline.preview)
             if epoch.order.reads_alone:
                 pipeline.retire_idle()
                 self._note_remark(epoch)
-            batch = pipeline.next() if holds else END
+            batch = pipeline.next() if stands else END
         finally:
             self._unread = not (self._begun and pipeline.answered)
             tracker.after_first(epoch, not self._unread)
         # A state may have been taken after the last batch, which an unsized sampler or stream couldn't tell.
         resumed = epoch.upcoming.resumed
         was_over = batch is END and resumed is not None and resumed.position.under_way and not epoch.upcoming.named
-        if holds and not was_over:
+        if stands and not was_over:
             return batch
         if not self._plan.source.options.persistent_workers:
             pipeline.drop()

@@ -17,7 +17,7 @@ cdef class Pipeline:
     cdef readonly Scheduler scheduler
     cdef readonly bint mid_step, answered
     cdef public object copies
-    cdef public bint leads
+    cdef public bint is_current
     cdef object __weakref__, _inbox, _order, _epoch, _ended_by, _transfer, _stages, _early, _unwanted
     cdef object _warn_once, _history, _supervisor, _counters, _pid, _pull, _submit, _delivered
     cdef list _latest
@@ -41,7 +41,7 @@ cdef class Pipeline:
     cdef _wait_for_inbox(self, double seconds)
 
     @cython.locals(reply=Reply)
-    cdef _absorb(self, ready)
+    cdef _take_replies(self, ready)
 
     @cython.locals(reply=Reply)
     cdef _open(self, Task task)

@@ -35,7 +35,7 @@ from loaderpool._order import OpenEpoch
 from loaderpool._pools import Pool, is_exiting
 from loaderpool._protocol import Outcome, WorkerSpec, discard
 
-from .copies import Copies
+from .copies import WorkerCopies
 from .history import History
 from .overlap import EarlyStart
 from .stages import Stage, StagesInNext, StageThread
@@ -61,10 +61,10 @@ class Pipeline:
     def __init__(self, pool: Pool, warn_once: WarnOnce, history: History) -> None:
         self.pool, self._inbox, self._pid = pool, pool.inbox, pid()
         self._warn_once, self._history, self._latest = warn_once, history, history.latest
-        self.copies: Copies | None = None  # of workers that outlast an epoch
+        self.copies: WorkerCopies | None = None  # of workers that outlast an epoch
         self.mid_step = False  # an exception, such as KeyboardInterrupt, would now leave the bookkeeping half done
         self.answered = False  # the epoch has given a batch, a batch's error or its end
-        self.leads = False  # its epoch is the one that the loader's state is of
+        self.is_current = False  # its epoch is the one that the loader's state is of
         self._ended_by: object = None
         self._due: Task | None = None  # out of the scheduler, and not yet delivered
         self._failed: Task | None = None  # its error has been raised
@@ -166,7 +166,7 @@ class Pipeline:
         try:
             self.mid_step = True
             self._fill()
-            self._absorb(_NOTHING)
+            self._take_replies(_NOTHING)
             while self.scheduler.undelivered and not is_enough(tasks):
                 task = self.scheduler.pop() or (None if deadline else self._wait())
                 if task is not None:
@@ -176,7 +176,7 @@ class Pipeline:
                     self._fill()
                     deadline = patience and perf_counter() + max(patience, perf_counter() - started)
                 elif perf_counter() < deadline:
-                    self._absorb(self._wait_for_inbox(self._slice))
+                    self._take_replies(self._wait_for_inbox(self._slice))
                 else:
                     break
             self.mid_step = False
@@ -217,10 +217,10 @@ class Pipeline:
             self._failed = None
         if not self._prefetches:
             self._fill()
-            self._absorb(_NOTHING)
+            self._take_replies(_NOTHING)
         elif now - self._looked > _LOOK_EVERY:
             self._looked = now
-            self._absorb(self._inbox.wait(0))
+            self._take_replies(self._inbox.wait(0))
         while True:
             task = self.scheduler.pop() or self._wait()
             if task is None:
@@ -260,7 +260,7 @@ class Pipeline:
             self._fill()
             if not self.scheduler.undelivered and self._order.exhausted:
                 return None
-            self._absorb(self._wait_for_inbox(seconds))
+            self._take_replies(self._wait_for_inbox(seconds))
             self._looked = self._totals.elapsed()
             task = self.scheduler.pop()
             if task is not None:
@@ -279,7 +279,7 @@ class Pipeline:
         self.mid_step = True
         return ready
 
-    def _absorb(self, ready: list[Any]) -> None:
+    def _take_replies(self, ready: list[Any]) -> None:
         """Gives each reply that has come to its task."""
         if self.pool.closed:  # a stream that was closed under its reader seems to have ended
             raise self.refusal()

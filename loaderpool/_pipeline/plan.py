@@ -63,17 +63,17 @@ class BetweenIterators:
         return BetweenIterators, (copy.copy(self.tracker),)
 
     @contextmanager
-    def telling_workers_too(self) -> Iterator[None]:
+    def ignoring_changes(self) -> Iterator[None]:
         """What the block does to the dataset is no reason to replace them."""
         with ExitStack() as stack:
             for pipeline in self.pipelines:
                 if pipeline.copies is not None and pipeline.reusable:
-                    stack.enter_context(pipeline.copies.told_too())
+                    stack.enter_context(pipeline.copies.ignoring_changes())
             yield
 
-    def let_lead(self, leader: Pipeline | None) -> None:
+    def make_current(self, current: Pipeline | None) -> None:
         for pipeline in self.pipelines:
-            pipeline.leads = pipeline is leader
+            pipeline.is_current = pipeline is current
 
     def stats(self) -> Stats:
         return self.counters.freeze(self.slabs.shared_bytes())

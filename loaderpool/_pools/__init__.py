@@ -1,4 +1,9 @@
-"""Where workers live: on the calling thread, or in processes of their own."""
+"""Where workers live: on the calling thread, or in processes of their own.
+
+- Each task gets one reply, in the order of its worker's tasks, or else that worker's death is reported.
+- `submit` never waits for a worker, and no reply of an earlier epoch comes out of the inbox.
+- `close` may be called again, on any thread and at any moment. It ends even a stuck worker within a bounded time.
+"""
 
 from . import shutdown
 from .collecting import wait_until_collected

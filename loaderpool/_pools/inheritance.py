@@ -9,22 +9,22 @@ from loaderpool._worker import Inherited, connections, descriptors, files_to_rea
 _SERVERS = {-1: 0}  # stands for whichever connections the fork server has
 
 
-class _Claim(NamedTuple):
+class _Inodes(NamedTuple):
     kept: set[int]
     seen: set[int]  # those of them that its dataset is seen to have
 
 
-_NOTHING = _Claim(set(), set())
+_NOTHING = _Inodes(set(), set())
 
 
-class Heir:
-    """One worker."""
+class ConnectionClaim:
+    """Which of them one worker keeps."""
 
-    _claim = _NOTHING
+    _inodes = _NOTHING
 
     def let_go(self) -> None:
         """It has ended."""
-        self._claim = _NOTHING
+        self._inodes = _NOTHING
 
     def inherit(self, spec: WorkerSpec, start_method: str, replaces: bool) -> Inherited:
         """A worker that `replaces` a dead one keeps no connection, since a reply to that one may be waiting."""
@@ -43,10 +43,10 @@ class Heir:
 
     def _keep(self, among: dict[int, int], seen: set[int]) -> dict[int, int]:
         """Returns those that it can't have. Another live worker's is free if only this dataset is seen to have it."""
-        taken = {inode for heir in _heirs for inode in heir._claim.kept - (seen - heir._claim.seen)}
-        self._claim = _Claim(set(among.values()) - taken, seen)
-        _heirs.add(self)
+        taken = {inode for other in _claims for inode in other._inodes.kept - (seen - other._inodes.seen)}
+        self._inodes = _Inodes(set(among.values()) - taken, seen)
+        _claims.add(self)
         return {fd: inode for fd, inode in among.items() if inode in taken}
 
 
-_heirs: WeakBag[Heir] = WeakBag()
+_claims: WeakBag[ConnectionClaim] = WeakBag()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from loaderpool._compat import frameworks
+from loaderpool._compat import import_watch, watch_import
 from loaderpool._errors import raise_if_from_handler
 from loaderpool._native.board import Board
 from loaderpool._native.inline import InlineRunner
@@ -30,7 +30,7 @@ class InlinePool(Pool):
     def start(self, specs: Sequence[WorkerSpec]) -> None:
         self._specs = specs
         self.survives_fork = specs[0].options.threads_per_worker == 1
-        self._import_watch = frameworks.import_watch if frameworks.watch_import() else None
+        self._import_watch = import_watch if watch_import() else None
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
         self._clear()

@@ -23,7 +23,7 @@ from loaderpool._protocol import Phase, Role, Task, WorkerSpec
 from loaderpool._worker import OUTSIDE_SIGNALS, STACK_SIGNAL, BlockingName, Handover, TensorCopies, forking, main
 
 from .collecting import collect_later
-from .inheritance import Heir
+from .inheritance import ConnectionClaim
 from .other_threads import OtherThreads
 from .stacks import users_part
 from .status import Exit, WorkerStatus
@@ -58,7 +58,7 @@ class WorkerProcess:
         self._collecting = threading.RLock()  # an exit status can be read only once, and several threads may ask
         self._exited = False
         self._method = ""
-        self._heir = Heir()
+        self._claim = ConnectionClaim()
         self._other_threads: OtherThreads | None = None
         self._stack_start = board.SIZE
         opened: list[descriptor.Descriptor] = []
@@ -90,7 +90,7 @@ class WorkerProcess:
             sys.exit("The fork server stops: the main module starts a loader's workers while it is being imported.")
         files = self._their_socket, self._their_lifeline, self._report
         values = self.worker, self._method, os.getpid(), process.survived_signals(), shared_memory
-        handover = Handover(*values, self._heir.inherit(spec, self._method, replaces), *files, spec, copies)
+        handover = Handover(*values, self._claim.inherit(spec, self._method, replaces), *files, spec, copies)
         name = f"{_NAME}-{self.worker}"
         child = context.Process(
             target=main, args=(handover,), name=name if self._method == "fork" else BlockingName(name), daemon=True
@@ -236,7 +236,7 @@ class WorkerProcess:
 
     def release(self) -> None:
         """Closes our descriptors. Closing the lifeline kills the worker, if nothing else has."""
-        self._heir.let_go()
+        self._claim.let_go()
         self.channel.close()
         self.unanswered.clear()
         for file in self._their_socket, self._their_lifeline, self._report, self.pidfd, self._lifeline:

@@ -74,7 +74,7 @@ class ProcessPool(MessagePool):
     def _launch(self, specs: Sequence[WorkerSpec]) -> None:
         with closing(TensorCopies()) as copies:
             for spec in specs:
-                self._shutdown.apart(partial(self._start_process, spec, copies))
+                self._shutdown.exclusively(partial(self._start_process, spec, copies))
                 if self.closed:
                     raise RuntimeError("The pool was closed while it started a worker.")
 

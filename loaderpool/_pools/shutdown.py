@@ -63,7 +63,7 @@ class Shutdown:
         if self._pid == pid():
             uninterrupted(self._finish if wait else self._finish_in_background)
 
-    def apart(self, action: Callable[[], None]) -> None:
+    def exclusively(self, action: Callable[[], None]) -> None:
         """Keeps a worker's start and the steps of the end from overlapping.
 
         The later one gives up if it interrupts the earlier on its thread, or has waited long for it. So whoever starts
@@ -85,7 +85,7 @@ class Shutdown:
                 self._holder = None
 
     def _ask(self) -> None:
-        self.apart(self._hang_up)
+        self.exclusively(self._hang_up)
 
     def _hang_up(self) -> None:
         if self._first is not None:
@@ -111,7 +111,7 @@ class Shutdown:
                 if time.monotonic() > self._deadline or interrupt_is_held():
                     break
         finally:
-            self.apart(self._stop_the_rest)
+            self.exclusively(self._stop_the_rest)
 
     def _stop_the_rest(self) -> None:
         try:

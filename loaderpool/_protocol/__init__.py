@@ -10,5 +10,16 @@ from loaderpool._native.tasks import Outcome, Reply, Task
 
 from . import worker_info
 from .phases import Phase, activity
-from .tasks import Anew, Difference, EpochStart, Legacy, Notes, Role, Unasked, Verdict, WorkerSpec, discard
+from .tasks import (
+    ChangeReport,
+    Difference,
+    EpochStart,
+    Notes,
+    RestartCause,
+    RngHandoff,
+    Role,
+    UnsplitEvidence,
+    WorkerSpec,
+    discard,
+)
 from .worker_info import get_worker_info

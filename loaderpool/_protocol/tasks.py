@@ -57,7 +57,7 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Legacy:
+class RngHandoff:
     """What a worker needs to go on with another's random numbers."""
 
     global_states: dict[str, Any]
@@ -69,12 +69,12 @@ class Legacy:
     unmoved: dict[str, int | None] = field(default_factory=dict)  # the turns of owned generators that await a new seed
 
 
-class Verdict(NamedTuple):
+class ChangeReport(NamedTuple):
     has: list[bool]  # for each Difference
-    legacy: Legacy
+    handoff: RngHandoff
 
 
-class Unasked(NamedTuple):
+class UnsplitEvidence(NamedTuple):
     """Comes with a stream's first batches and with its end, if it hasn't asked which worker it is in."""
 
     digest: bytes
@@ -96,11 +96,11 @@ class EpochStart:
     turns: dict[str, int] | None = None  # for new workers, of the generators that the dataset owns
     replays: bool = False  # batches are made again, to be compared
     # With either of these, it is no epoch but a step between two.
-    differences: list[Difference] | None = None  # its one task is answered with a Verdict
-    legacy: Legacy | None = None
+    differences: list[Difference] | None = None  # its one task is answered with a ChangeReport
+    handoff: RngHandoff | None = None
 
 
-class Anew(Enum):
+class RestartCause(Enum):
     OTHER_ITEMS = auto()
     TOO_SHORT = auto()
 
@@ -114,14 +114,14 @@ class Notes:
     slow: list[tuple[float, int]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     drew_from: str | None = None  # in a replay, a generator that the dataset owns
-    unasked: Unasked | None = None
+    unasked: UnsplitEvidence | None = None
     has_asked: bool = False  # for the first time, in this batch
     shortcut: str | None = None  # the name of the one that is in use
     other_threads: float = 0.0  # CPU seconds, since the last such note, of threads that libraries have started
     mark: Mark | None = None  # of its stream, without the failures, if more has changed than the count of batches
     failures: list[tuple[int, int, int]] = field(default_factory=list)  # those of the mark that are new or changed
     live: Cursor | None = None  # of the stream, if that is in this process
-    anew: Anew | None = None  # why the stream is at its start, and not at the mark that it was given
+    anew: RestartCause | None = None  # why the stream is at its start, and not at the mark that it was given
 
 
 def discard(reply: Reply) -> None:

@@ -13,7 +13,7 @@ from loaderpool._compat import Known
 from loaderpool._errors import add_note, explain_limit
 from loaderpool._native.board import Board, Lane
 from loaderpool._native.keys import derive
-from loaderpool._protocol import EpochStart, Legacy, Notes, Phase, Task, WorkerSpec, activity
+from loaderpool._protocol import EpochStart, Notes, Phase, RngHandoff, Task, WorkerSpec, activity
 from loaderpool._random import OwnedGenerators, Seeder, generators
 
 from . import connections
@@ -80,22 +80,22 @@ class Fetcher:
     def rng_for_other_threads(self) -> Any:
         return self.worker_rng
 
-    def being_initialised(self, start: EpochStart) -> AbstractContextManager[None]:
+    def around_worker_init(self, start: EpochStart) -> AbstractContextManager[None]:
         """As a worker starts, around any worker_init_fn."""
         return nullcontext()
 
-    def being_told_the_epoch(self) -> AbstractContextManager[None]:
+    def around_set_epoch(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def bequeath(self) -> Legacy:
+    def save_rng(self) -> RngHandoff:
         states = {name: access.get() for name, access in generators.global_generators().items()}
-        return Legacy(states, OwnedGenerators(self.spec.roots).states(), self._worker_rng, self.passes)
+        return RngHandoff(states, OwnedGenerators(self.spec.roots).states(), self._worker_rng, self.passes)
 
-    def inherit(self, legacy: Legacy) -> None:
-        self._worker_rng, self.passes = legacy.rng, legacy.passes
+    def load_rng(self, handoff: RngHandoff) -> None:
+        self._worker_rng, self.passes = handoff.rng, handoff.passes
 
     def repeat(self, indices: Any) -> None:
-        """Makes a Legacy's first batch again, for what that does to the dataset."""
+        """Makes an RngHandoff's first batch again, for what that does to the dataset."""
 
     def seed_framework(self) -> None:
         self.seeder.seed_framework()

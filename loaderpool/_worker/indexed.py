@@ -20,7 +20,7 @@ from loaderpool._native.indices import Indices
 from loaderpool._native.keys import derive
 from loaderpool._native.tasks import Task
 from loaderpool._objects import tree
-from loaderpool._protocol import EpochStart, Legacy, WorkerSpec
+from loaderpool._protocol import EpochStart, RngHandoff, WorkerSpec
 from loaderpool._random import OwnedGenerators, generators
 
 from .fetcher import COLLATE, FETCH, Fetcher
@@ -137,13 +137,13 @@ class IndexedFetcher(Fetcher):
 
     # The worker's life.
 
-    def being_initialised(self, start: EpochStart) -> AbstractContextManager[None]:
+    def around_worker_init(self, start: EpochStart) -> AbstractContextManager[None]:
         """A single persistent worker's generators run on from epoch to epoch, just as without workers."""
         options = self.spec.options
         if options.persistent_workers and options.num_workers == 1:
             return nullcontext()
         self._reseeder = Reseeder(self.spec.roots, self.lane, partial(self._key_for_turn, self.worker_key))
-        return self._reseeder.being_initialised(options.worker_init_fn is not None, may_have_any=start.turns != {})
+        return self._reseeder.around_worker_init(options.worker_init_fn is not None, may_have_any=start.turns != {})
 
     def _key_for_turn(self, worker_key: int, turn: int | None) -> int | None:
         """An epoch may have had other workers before: after a resume or a death, or in a pass that was set aside."""
@@ -153,20 +153,20 @@ class IndexedFetcher(Fetcher):
         key = worker_key if turn is None else derive(turn, self.spec.id)
         return derive(key, self._first_number, options.persistent_workers)
 
-    def being_told_the_epoch(self) -> AbstractContextManager[None]:
-        return self._reseeder.being_told_the_epoch() if self._reseeder else nullcontext()
+    def around_set_epoch(self) -> AbstractContextManager[None]:
+        return self._reseeder.around_set_epoch() if self._reseeder else nullcontext()
 
-    def bequeath(self) -> Legacy:
+    def save_rng(self) -> RngHandoff:
         unmoved = self._reseeder.unmoved() if self._reseeder else {}
         return replace(
-            super().bequeath(), first_batch=self._first_batch, first_number=self._first_number, unmoved=unmoved
+            super().save_rng(), first_batch=self._first_batch, first_number=self._first_number, unmoved=unmoved
         )
 
-    def inherit(self, legacy: Legacy) -> None:
-        super().inherit(legacy)
-        self._first_batch, self._first_number = legacy.first_batch, legacy.first_number
+    def load_rng(self, handoff: RngHandoff) -> None:
+        super().load_rng(handoff)
+        self._first_batch, self._first_number = handoff.first_batch, handoff.first_number
         if self._reseeder:
-            self._reseeder.inherit(legacy)
+            self._reseeder.load_rng(handoff)
 
     def repeat(self, indices: Any) -> None:
         if indices:

@@ -12,7 +12,7 @@ from loaderpool._compat import Generator
 from loaderpool._native.board import Lane
 from loaderpool._native.keys import derive
 from loaderpool._native.tripwire import Tripwire
-from loaderpool._protocol import Legacy
+from loaderpool._protocol import RngHandoff
 from loaderpool._random import OwnedGenerators, digest_of_state
 
 
@@ -26,14 +26,14 @@ class Reseeder:
         self._values: dict[str, Any] = {}
 
     @contextmanager
-    def being_initialised(self, may_be_touched: bool, may_have_any: bool) -> Iterator[None]:
+    def around_worker_init(self, may_be_touched: bool, may_have_any: bool) -> Iterator[None]:
         owned = OwnedGenerators(self._roots if may_have_any else {})
         with owned.forgetting_those_touched() if may_be_touched else nullcontext():
             yield
         self._watch(owned, owned.by_place)
 
     @contextmanager
-    def being_told_the_epoch(self) -> Iterator[None]:
+    def around_set_epoch(self) -> Iterator[None]:
         """What the block does to a generator, it does in every worker."""
         earlier = OwnedGenerators(self._roots)
         states = earlier.states()
@@ -49,11 +49,11 @@ class Reseeder:
     def unmoved(self) -> dict[str, int | None]:
         return {place: self.turns.get(place) for place in self._still_waiting(OwnedGenerators(self._roots))}
 
-    def inherit(self, legacy: Legacy) -> None:
+    def load_rng(self, handoff: RngHandoff) -> None:
         """Once its states have been restored."""
         owned = OwnedGenerators(self._roots)
-        self.turns = {place: turn for place, turn in legacy.unmoved.items() if turn is not None}
-        self._watch(owned, (self._still_waiting(owned) - legacy.owned_states.keys()) | legacy.unmoved.keys())
+        self.turns = {place: turn for place, turn in handoff.unmoved.items() if turn is not None}
+        self._watch(owned, (self._still_waiting(owned) - handoff.owned_states.keys()) | handoff.unmoved.keys())
 
     def _still_waiting(self, owned: OwnedGenerators) -> set[str]:
         """Not those in whose place the worker has put its own."""

@@ -12,21 +12,21 @@ from loaderpool._changes import fingerprint
 from loaderpool._compat import load_framework
 from loaderpool._errors import ignoring
 from loaderpool._objects import Explorer, Kind, Place
-from loaderpool._protocol import Difference, Legacy, Task, Verdict
+from loaderpool._protocol import ChangeReport, Difference, RngHandoff, Task
 from loaderpool._random import OwnedGenerators, generators
 
 from .fetcher import Fetcher
 
 
-class Reviewer(Fetcher):
-    """Stands in for the fetcher. Its batch is a Verdict."""
+class ChangeChecker(Fetcher):
+    """Stands in for the fetcher. Its batch is a ChangeReport."""
 
     def __init__(self, fetcher: Fetcher, differences: list[Difference]) -> None:
         super().__init__(fetcher.spec, fetcher.board, fetcher.reserve)
         self._fetcher, self._differences, self._explorer = fetcher, differences, Explorer()
 
-    def load(self, task: Task, indices: Any) -> Verdict:
-        return Verdict([self._has(each) for each in self._differences], self._fetcher.bequeath())
+    def load(self, task: Task, indices: Any) -> ChangeReport:
+        return ChangeReport([self._has(each) for each in self._differences], self._fetcher.save_rng())
 
     def _find(self, place: Place) -> Any:
         if place.owner is None:
@@ -61,17 +61,17 @@ class Reviewer(Fetcher):
         return self._fetcher.rng()
 
 
-def inherit(fetcher: Fetcher, legacy: Legacy) -> None:
+def load_rng(fetcher: Fetcher, handoff: RngHandoff) -> None:
     """In the worker that takes another's place, after worker_init_fn."""
-    if "torch" in legacy.global_states:
+    if "torch" in handoff.global_states:
         load_framework()
     roots = fetcher.spec.roots
-    if not legacy.owned_states.items() <= OwnedGenerators(roots).states().items():
+    if not handoff.owned_states.items() <= OwnedGenerators(roots).states().items():
         # The first batch may have made one of them, or drawn a table that has to stay the same.
         with ignoring(Exception):
-            fetcher.repeat(legacy.first_batch)
-        OwnedGenerators(roots).restore(legacy.owned_states)
+            fetcher.repeat(handoff.first_batch)
+        OwnedGenerators(roots).restore(handoff.owned_states)
     for name, access in generators.global_generators().items():
-        if name in legacy.global_states:
-            access.set(legacy.global_states[name])
-    fetcher.inherit(legacy)
+        if name in handoff.global_states:
+            access.set(handoff.global_states[name])
+    fetcher.load_rng(handoff)

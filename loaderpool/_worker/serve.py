@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from loaderpool._batch import PackedError, SlabAllocator, decode, encode
-from loaderpool._compat import frameworks
+from loaderpool._compat import framework, load_framework, watch_import
 from loaderpool._errors import add_note
 from loaderpool._native import process
 from loaderpool._native.board import Abandoned, Board
@@ -19,7 +19,7 @@ from loaderpool._random import generators
 
 from .fetcher import Fetcher
 from .handover import Handover
-from .review import Reviewer, inherit
+from .review import ChangeChecker, load_rng
 from .roles import make_fetcher
 from .settings import apply_to_framework
 from .stream import StreamEnded
@@ -43,7 +43,7 @@ class Worker:
         self._next_cleanup, self._heap_trimmed = 0.0, time.monotonic()
 
     def serve(self) -> None:
-        frameworks.watch_import(self._framework_imported)
+        watch_import(self._framework_imported)
         while messages := self._receive():
             for message in messages:
                 if message.kind == Request.TASK:
@@ -93,12 +93,12 @@ class Worker:
     def _prepare(self, fetcher: Fetcher, start: EpochStart) -> None:
         self._fetcher, fetcher.notes = fetcher, None
         if start.differences is not None:
-            self._fetcher = Reviewer(fetcher, start.differences)
-        elif start.legacy is not None:
-            inherit(fetcher, start.legacy)
+            self._fetcher = ChangeChecker(fetcher, start.differences)
+        elif start.handoff is not None:
+            load_rng(fetcher, start.handoff)
         else:
             if start.dataset_epoch is not None:
-                with fetcher.being_told_the_epoch():
+                with fetcher.around_set_epoch():
                     self._spec.dataset.set_epoch(start.dataset_epoch)
             generators.scope.source, generators.any_thread = fetcher.rng, fetcher.worker_rng
             fetcher.begin(start)
@@ -112,14 +112,14 @@ class Worker:
         self._board.enter(Phase.INIT)
         self._slabs.spare = spec.options.prefetch + 2
         if spec.needs_framework:
-            frameworks.load_framework()
+            load_framework()
         self._fetcher = self._own_fetcher = fetcher = make_fetcher(spec, self._board, self._slabs.reserve)
         fetcher.key_worker(self._seeds.base, for_init=True)
         generators.scope.source = generators.any_thread = fetcher.worker_rng
         self._seeds.seed_worker(spec.id)
         worker_info.asked = False
         self._enter_framework()
-        with fetcher.being_initialised(start):
+        with fetcher.around_worker_init(start):
             if fetcher.is_worker and spec.options.worker_init_fn is not None:
                 spec.options.worker_init_fn(spec.id)
         if not any(name.startswith("MALLOC_") and name != "MALLOC_ARENA_MAX" for name in os.environ):
@@ -128,7 +128,7 @@ class Worker:
 
     def _enter_framework(self) -> None:
         seed = self._seeds.base + self._spec.id
-        frameworks.framework().enter_worker(seed, self._seeds.repeatable, self._handover.shared_memory)
+        framework().enter_worker(seed, self._seeds.repeatable, self._handover.shared_memory)
         self._publish()
 
     def _publish(self) -> None:

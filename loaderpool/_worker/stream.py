@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loaderpool._batch import Builder
-from loaderpool._changes import AsSent
+from loaderpool._changes import ChangeWatch
 from loaderpool._marks import stateful
 from loaderpool._native.board import Abandoned
 from loaderpool._native.keys import derive
@@ -18,7 +18,7 @@ from loaderpool._random import generators
 from .fetcher import COLLATE, FETCH, Fetcher
 from .stream_cursor import Add, StreamCursor
 from .stream_draws import StreamDraws
-from .unsplit import Witness, is_seeding
+from .unsplit import EvidenceCollector, is_seeding
 
 
 class StreamEnded(Exception):
@@ -29,7 +29,7 @@ class StreamFetcher(Fetcher):
     must_split = True
     _number = 0
     _was_changed = False
-    _witness: Witness | None = None
+    _evidence: EvidenceCollector | None = None
     _cursor: StreamCursor | None = None
     _batch_rng: np.random.Generator | None = None
 
@@ -61,23 +61,23 @@ class StreamFetcher(Fetcher):
         cursor.items()
 
     @contextmanager
-    def being_initialised(self, start: EpochStart) -> Iterator[None]:
+    def around_worker_init(self, start: EpochStart) -> Iterator[None]:
         """A worker_init_fn that changes more in the stream than its seeds may have given it a part."""
         options = self.spec.options
         if not (self.is_worker and options.worker_init_fn and options.num_workers > 1):
             yield
             return
-        (before := AsSent({"dataset": self.spec.dataset}, forks=True)).arm()
+        (before := ChangeWatch({"dataset": self.spec.dataset}, forks=True)).arm()
         yield
         self._was_changed = any(not is_seeding(change) for change in before.changes())
 
     def _count_readers(self, readers: int, is_at_start: bool) -> None:
-        self._witness = None
+        self._evidence = None
         if self.is_worker and self.reserve is not None:
             worker_info.count_workers(readers)
             if readers > 1:
                 compares = is_at_start and not self._was_changed
-                self._witness = Witness(self.spec.dataset, compares, self.options.worker_init_fn is not None)
+                self._evidence = EvidenceCollector(self.spec.dataset, compares, self.options.worker_init_fn is not None)
 
     def _iterable(self) -> Any:
         return self.spec.dataset
@@ -123,12 +123,12 @@ class StreamFetcher(Fetcher):
         if is_live := self.reserve is None and cursor.stateful:
             self.note().live = cursor
         builder = self._builder()
-        witness = self._witness if self._witness and self._witness.is_comparing and not worker_info.asked else None
+        evidence = self._evidence if self._evidence and self._evidence.is_comparing and not worker_info.asked else None
         try:
             follows_failure = self._failure is not None and self._failure[::2] == (cursor.batches, 0)
             prepare = self._identify_item_after_failure if follows_failure else None
             self.samples = cursor.read(
-                witness.noting(builder.add) if witness else builder.add, task.wants_snapshot, prepare
+                evidence.noting(builder.add) if evidence else builder.add, task.wants_snapshot, prepare
             )
             if self.samples < self._size:
                 cursor.end(carries_over=self.options.keeps_dataset and self.is_worker)
@@ -137,8 +137,8 @@ class StreamFetcher(Fetcher):
                     raise StreamEnded
             cursor.resting = is_live and self._cursor is not None
             batch = self._collate(builder)
-            if witness is not None and not worker_info.asked:
-                self.note().unasked = witness.of_batch(batch, self.samples)
+            if evidence is not None and not worker_info.asked:
+                self.note().unasked = evidence.of_batch(batch, self.samples)
             return batch
         except StreamEnded:
             self._note_end()
@@ -149,14 +149,14 @@ class StreamFetcher(Fetcher):
             self._note_failure(cursor)
             raise
         finally:
-            if self._witness is not None and worker_info.asked:
-                self._witness, self.note().has_asked = None, True
+            if self._evidence is not None and worker_info.asked:
+                self._evidence, self.note().has_asked = None, True
             if cursor.changed:
                 self.note().mark, cursor.changed = cursor.mark, False
 
     def _note_end(self) -> None:
-        if self._witness is not None and not worker_info.asked:
-            self.note().unasked = self._witness.at_end()
+        if self._evidence is not None and not worker_info.asked:
+            self.note().unasked = self._evidence.at_end()
 
     def _collate(self, builder: Builder) -> Any:
         if self.lane.slow:

@@ -13,7 +13,7 @@ from loaderpool._compat import Known
 from loaderpool._errors import ignoring
 from loaderpool._marks import Anchor, Check, Cursor, Draws, Mark, Snapshot, digest, stateful
 from loaderpool._objects import tree
-from loaderpool._protocol import Anew
+from loaderpool._protocol import RestartCause
 
 from .stream_draws import States, StreamDraws
 
@@ -60,7 +60,7 @@ class StreamCursor(Cursor):
         self._check_due = 0.0
         self.changed = False  # `mark` has more that is new than its count
         self.warnings: list[str] = []
-        self.anew: Anew | None = None
+        self.anew: RestartCause | None = None
 
     def start(self, mark: Mark) -> None:
         self._seeks = mark != Mark()
@@ -105,7 +105,7 @@ class StreamCursor(Cursor):
     def _fall_back(self, mark: Mark) -> None:
         """A repeat is better than a loss."""
         if mark.anchor.batches:
-            if self.anew is Anew.TOO_SHORT:
+            if self.anew is RestartCause.TOO_SHORT:
                 raise ValueError(
                     f"The stream ended before the loaded state's batch {mark.batches}. To start the epoch anew, call "
                     "set_epoch() instead of loading the state."
@@ -114,7 +114,7 @@ class StreamCursor(Cursor):
             self._open(mark.anchor._replace(batches=mark.batches, earlier=None))
             self.mark, self.anew, self.changed = self.mark._replace(checks=mark.checks[:2]), None, True
             return
-        self.anew, self.warnings = self.anew or Anew.OTHER_ITEMS, []
+        self.anew, self.warnings = self.anew or RestartCause.OTHER_ITEMS, []
         if self._held:  # these may never come again
             self._put_in_front(self._held)
             self.batches = 0
@@ -171,7 +171,7 @@ class StreamCursor(Cursor):
             self._as_first = as_first
             if self._read_up_to(mark):
                 return True
-        if self.anew is Anew.TOO_SHORT or self._has_own_anchor:
+        if self.anew is RestartCause.TOO_SHORT or self._has_own_anchor:
             return False
         self._open_from_start(as_built)
         same, self.anew = self._read_up_to(mark), None
@@ -197,7 +197,7 @@ class StreamCursor(Cursor):
                 self._draws.replay(check.before, self.batches == 1)
             before, add = self._draws.states(), self._digesting(add, hold=self.batches == 1)
         if not self._read(self._size, add):
-            self.anew = Anew.TOO_SHORT
+            self.anew = RestartCause.TOO_SHORT
             return False
         if check is not None:
             # Other draws than at first mean that it has also drawn as it started, and the wrong numbers.

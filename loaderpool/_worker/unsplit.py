@@ -8,7 +8,7 @@ from loaderpool._changes import Change, fingerprint
 from loaderpool._compat import Generator
 from loaderpool._errors import ignoring
 from loaderpool._objects import find
-from loaderpool._protocol import Unasked, worker_info
+from loaderpool._protocol import UnsplitEvidence, worker_info
 from loaderpool._random import as_generator
 
 from .stream_cursor import Add
@@ -30,7 +30,7 @@ def is_seeding(change: Change) -> bool:
     return isinstance(change.new, Generator) or bool(as_generator(change.new))
 
 
-class Witness:
+class EvidenceCollector:
     """Of one pass over a stream that hasn't asked which worker it is in."""
 
     def __init__(self, stream: Any, compares: bool, may_be_split: bool) -> None:
@@ -61,18 +61,18 @@ class Witness:
             self._shared = list(find({"dataset": self._stream}, _is_shared).values())
         return self._shared
 
-    def of_batch(self, batch: Any, items: int) -> Unasked | None:
+    def of_batch(self, batch: Any, items: int) -> UnsplitEvidence | None:
         """The items tell best, since a collate_fn may draw. The batch has to do if they can't be seen through."""
         self._items += items
         if not self._shared_objects():  # through which the workers may claim their parts
             with ignoring(Exception):
                 data = encode(batch).to_bytes() if None in self._digests else b"".join(filter(None, self._digests))
-                return Unasked(blake2b(data).digest(), self.is_comparing)
+                return UnsplitEvidence(blake2b(data).digest(), self.is_comparing)
         self._items = _COMPARED
         return None
 
-    def at_end(self) -> Unasked | None:
+    def at_end(self) -> UnsplitEvidence | None:
         shared = self._shared_objects()
         if any(_modules(each) & _DEALERS for each in shared):
             return None
-        return Unasked(b"", False, may_be_split=self._may_be_split or bool(shared))
+        return UnsplitEvidence(b"", False, may_be_split=self._may_be_split or bool(shared))

@@ -92,7 +92,7 @@ class Host:
         rays_main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
             # It would import the main module.
-            self._shutdown.apart(lambda: process.start(multiprocessing.get_context("spawn"), spec, None))
+            self._shutdown.exclusively(lambda: process.start(multiprocessing.get_context("spawn"), spec, None))
         finally:
             sys.modules["__main__"] = rays_main
         self._process = process

@@ -15,7 +15,7 @@ def make_shell() -> type:
             import importlib
 
             try:
-                return "loaderpool " + getattr(importlib.import_module("loaderpool"), "__version__", "0.1.0")
+                return f"loaderpool {importlib.import_module('loaderpool').__version__}"
             except Exception as error:
                 return f"no loaderpool that can be imported ({type(error).__name__}: {error})"
 

@@ -1,4 +1,8 @@
-"""torch's DataLoader on loaderpool's engine, and ways to get that engine under other libraries' loaders."""
+"""torch's DataLoader on loaderpool's engine, and ways to get that engine under other libraries' loaders.
+
+- Without `seed`, the draws are torch's, in torch's order.
+- Only this package imports torch. Where it wraps a framework's function, other loaders pass through unchanged.
+"""
 
 import sys
 

@@ -58,7 +58,7 @@ def _read(wrapper: Any, paths: list[Path]) -> None:
         if not saved.position.streams or saved.identity.rank == base._loaderpool.plan(base).source.rank:
             raise
         warn(f"The epoch starts from its beginning. Call save_state on every rank. {error}")
-        wrapper.iteration, base._host.is_due, base._host.refused = saved.epoch, True, True
+        wrapper.iteration, base._resume_policy.is_due, base._resume_policy.refused = saved.epoch, True, True
 
 
 def save(theirs: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -21,11 +21,11 @@ class Adopted(DataLoader[Any]):
     _began_at: int | None = None  # the epoch of the last pass, unless the user has named one since
 
     @property
-    def _host(self) -> Resuming:
+    def _resume_policy(self) -> Resuming:
         tracker = self._loaderpool.tracker
-        if not isinstance(tracker.host, Resuming):
-            tracker.host = Resuming()
-        return tracker.host
+        if not isinstance(tracker.policy, Resuming):
+            tracker.policy = Resuming()
+        return tracker.policy
 
     def __len__(self) -> int:
         return max(0, super().__len__() - self._loaderpool.skip_batches)
@@ -33,7 +33,7 @@ class Adopted(DataLoader[Any]):
     def __iter__(self) -> Any:
         # A dispatcher goes by the rows that it sees, and serves a loader that skips only on one rank.
         self._latest_kept = deque(maxlen=2) if self.max_skips and not self._loaderpool.reads_for_all else None
-        self._host.shown, batches = None, super().__iter__()
+        self._resume_policy.shown, batches = None, super().__iter__()
         return batches if self._latest_kept is None else self._noting_kept(batches, self._latest_kept)
 
     def _noting_kept(self, batches: Iterator[Any], latest: deque[list[bool]]) -> Iterator[Any]:
@@ -82,7 +82,7 @@ class Adopted(DataLoader[Any]):
             wrapper.state.num_processes if self._loaderpool.reads_for_all and not wrapper.split_batches else 1
         )
         if wrapper.end_of_dataloader or not self._loaderpool.kept.counters.totals.batches % for_one_step:
-            self._host.shown = self._loaderpool.checkpoint(self, fresh=wrapper.use_stateful_dataloader)
+            self._resume_policy.shown = self._loaderpool.checkpoint(self, fresh=wrapper.use_stateful_dataloader)
 
     def _on_state_dict(self, theirs: Any, wrapper: Any) -> dict[str, Any]:
         return self.state_dict()
@@ -90,8 +90,8 @@ class Adopted(DataLoader[Any]):
     def _on_load_state_dict(self, theirs: Any, wrapper: Any, state_dict: Mapping[str, Any]) -> None:
         self.load_state_dict(state_dict)
         if (loaded := self._loaderpool.tracker.counter.next.loaded) is not None:
-            wrapper.iteration, self._began_at, self._host.shown = loaded.following, None, None
-            self._host.is_due = (
+            wrapper.iteration, self._began_at, self._resume_policy.shown = loaded.following, None, None
+            self._resume_policy.is_due = (
                 bool(loaded.position.streams) and loaded.position.under_way and not self._loaderpool.reads_for_all
             )
 

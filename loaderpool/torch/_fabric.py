@@ -6,12 +6,12 @@ from typing import Any
 
 from loaderpool._base import LoaderBase
 from loaderpool._compat import Known
-from loaderpool._order import Checkpoint, Host
+from loaderpool._order import Checkpoint, ResumePolicy
 
 from ._intercept import intercept
 
 
-class _Counting(Host):
+class _Counting(ResumePolicy):
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = weakref.ref(wrapper)
 
@@ -25,7 +25,7 @@ def _wrap(theirs: Any, wrapper: Any, *arguments: Any, **keywords: Any) -> None:
     theirs(wrapper, *arguments, **keywords)
     if issubclass(type(loader := wrapper._dataloader), LoaderBase):
         wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, loader.load_state_dict
-        loader._loaderpool.tracker.host = _Counting(wrapper)
+        loader._loaderpool.tracker.policy = _Counting(wrapper)
 
 
 @functools.cache

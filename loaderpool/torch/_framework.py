@@ -1,7 +1,7 @@
 """torch's answers to what the core asks of a framework."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, TensorDataset, default_collate, default_convert
 
-from loaderpool._compat import Access, Framework, Generator, Parts, Shortcut, Stacking, Substitute, TableOf
+from loaderpool._compat import Access, Framework, Generator, Shortcut, Stacking
 
 from . import _collate, _private, _sample_files, _samplers, _shared_tensors, _shortcuts, _tensors, _wrappers
 from ._generators import TorchGenerator, access_to
@@ -17,6 +17,26 @@ from ._selected_rows import RowsByKey, RowsInGraph, is_in_graph
 
 
 class TorchFramework(Framework):
+    stack = staticmethod(_collate.stack)
+    stack_widely = staticmethod(_collate.stack_widely)
+    file_of = staticmethod(_sample_files.file_of)
+    only_draws = staticmethod(_samplers.only_draws)
+    rank_in = staticmethod(_samplers.rank_in)
+    shared_memory = staticmethod(_shared_tensors.shared_files)
+    index_blocks = staticmethod(_shortcuts.index_blocks)
+    index_lists = staticmethod(_shortcuts.index_lists)
+    substitute = staticmethod(_shortcuts.substitute)
+    table_of = staticmethod(_shortcuts.table_of)
+    bytes_of = staticmethod(_tensors.bytes_of)
+    bytes_to_send = staticmethod(_tensors.bytes_to_send)
+    is_private = staticmethod(_tensors.is_private)
+    reduce = staticmethod(_tensors.reduce)
+    reduce_to_buffer = staticmethod(_tensors.reduce_to_buffer)
+    storage_over = staticmethod(_tensors.storage_over)
+    parts = staticmethod(_wrappers.parts)
+    wrapped = staticmethod(_wrappers.wrapped)
+    from_numpy = staticmethod(torch.from_numpy)
+
     def __init__(self) -> None:
         _tensors.describe_to_core()
         self._generators = {"torch": access_to(torch.default_generator)}
@@ -32,9 +52,6 @@ class TorchFramework(Framework):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return None
-
-    rank_in = staticmethod(_samplers.rank_in)
-    only_draws = staticmethod(_samplers.only_draws)
 
     def settings(self) -> Any:
         return str(torch.get_default_dtype()).removeprefix("torch."), self.distributed_rank()
@@ -62,42 +79,12 @@ class TorchFramework(Framework):
     def private_copy(self, tensor: Any) -> Any:
         return tensor if _shared_tensors.was_shared_by_user(tensor.untyped_storage()) else _tensors.clone(tensor)
 
-    is_private = staticmethod(_tensors.is_private)
-
-    def table_of(self, dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | None:
-        return _shortcuts.table_of(dataset, inner)
-
-    def parts(self, dataset: Any) -> Parts | None:
-        return _wrappers.parts(dataset)
-
-    wrapped = staticmethod(_wrappers.wrapped)
-
-    def file_of(self, dataset: Any, index: Any, error: BaseException) -> object:
-        return _sample_files.file_of(dataset, index, error)
-
     def shortcut(self, dataset: Any) -> Shortcut | None:
         return _shortcuts.WholeColumns(dataset) if _shortcuts.WholeColumns.suits(dataset) else RowsInGraph.of(dataset)
 
     def shortcut_for_keys(self, dataset: Any, collate_fn: Any) -> Shortcut | None:
         suits = collate_fn is default_convert and type(dataset) is TensorDataset and not is_in_graph(dataset)
         return RowsByKey(dataset) if suits else None
-
-    def substitute(self, dataset: Any, indices: Sequence[Any], defer: bool) -> Substitute | None:
-        return _shortcuts.substitute(dataset, indices, defer)
-
-    def index_blocks(self, sampler: Any) -> Iterator[Any] | None:
-        return _shortcuts.index_blocks(sampler)
-
-    def index_lists(self, sampler: Any) -> Iterator[list[int]] | None:
-        return _shortcuts.index_lists(sampler)
-
-    def from_numpy(self, array: Any) -> Any:
-        return torch.from_numpy(array)
-
-    def stack(self, tensors: Sequence[Any]) -> Any:
-        return _collate.stack(tensors)
-
-    stack_widely = staticmethod(_collate.stack_widely)
 
     def stacking(self, collate_fn: Any, same_everywhere: bool, in_worker: bool) -> Stacking | None:
         if collate_fn is not default_collate:
@@ -108,21 +95,6 @@ class TorchFramework(Framework):
 
     def quicker(self, collate_fn: Any) -> Any:
         return _collate.convert if collate_fn is default_convert else collate_fn
-
-    def reduce(self, value: Any) -> Any:
-        return _tensors.reduce(value)
-
-    def reduce_to_buffer(self, value: Any, on_shared: Callable[[Any], None]) -> Any:
-        return _tensors.reduce_to_buffer(value, on_shared)
-
-    def bytes_of(self, memory: Any) -> memoryview:
-        return _tensors.bytes_of(memory)
-
-    def shared_memory(self) -> Any:
-        return _shared_tensors.shared_files()
-
-    bytes_to_send = staticmethod(_tensors.bytes_to_send)
-    storage_over = staticmethod(_tensors.storage_over)
 
     def bytes_under(self, value: Any) -> memoryview | None:
         return _tensors.bytes_of(value.untyped_storage()) if _tensors.has_plain_memory(value) else None

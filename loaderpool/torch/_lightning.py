@@ -46,7 +46,7 @@ class _Run:
     continues: bool = False  # among the batches of the record's epoch
     others: list[Any] = field(default_factory=list)  # the states of loaders that aren't ours
     cycled: list[bool] = field(default_factory=list)
-    hosts: list[Resuming] = field(default_factory=list)
+    policies: list[Resuming] = field(default_factory=list)
 
 
 def _cycled(loop: Any) -> list[bool]:
@@ -67,11 +67,11 @@ def _save(theirs: Any, loop: Any, *arguments: Any, **keywords: Any) -> Any:
     shown, cycled = (not is_over and run.trail.get(done)) or ([], _cycled(loop))
     try:
         for loader, checkpoint in zip(loaders, shown):
-            loader._loaderpool.tracker.host.shown = checkpoint
+            loader._loaderpool.tracker.policy.shown = checkpoint
         saved = theirs(loop, *arguments, **keywords)
     finally:
         for loader in loaders:
-            loader._loaderpool.tracker.host.shown = None
+            loader._loaderpool.tracker.policy.shown = None
     own, others = divide(loop, saved["state_dict"].pop("combined_loader"))
     if others:
         saved["state_dict"]["combined_loader"] = others
@@ -131,10 +131,10 @@ def _load(loop: Any, run: _Run, record: Record) -> None:
     loaders, rank = our_loaders(loop), rank_and_count()[0]
     states = (record.states[rank] if rank < len(record.states) else None) or record.states[0] or []
     for number, loader in enumerate(loaders):
-        tracker, host = loader._loaderpool.tracker, Resuming()
-        tracker.host, host.is_due = host, run.continues
-        host.adjust = functools.partial(_as_the_loop_has_it, loop, run, record)
-        run.hosts.append(host)
+        tracker, policy = loader._loaderpool.tracker, Resuming()
+        tracker.policy, policy.is_due = policy, run.continues
+        policy.adjust = functools.partial(_as_the_loop_has_it, loop, run, record)
+        run.policies.append(policy)
         try:
             if len(states) != len(loaders):
                 raise ValueError(f"It has the states of {len(states)} loaders, and this run has {len(loaders)}.")
@@ -142,11 +142,11 @@ def _load(loop: Any, run: _Run, record: Record) -> None:
         except ValueError as error:
             raise_if_from_handler(error)
             warn(f"The epoch starts from its beginning, since the checkpoint's position can't be used. {error}")
-            host.refused = True
+            policy.refused = True
         finally:
-            host.adjust = None
+            policy.adjust = None
         loaded = tracker.counter.next.loaded
-        if host.refused or loaded is None:
+        if policy.refused or loaded is None:
             tracker.counter.name(loader._loaderpool.samplers(loader), loop.epoch_progress.current.processed)
         elif run.continues and loaded.next_epoch is None:  # a loader that had ended beside a longer one stays so
             tracker.counter.name(loader._loaderpool.samplers(loader), loaded.epoch)
@@ -225,9 +225,9 @@ def _before_fetch(theirs: Any, epoch_loop: Any) -> None:
 def _after_fetch(theirs: Any, epoch_loop: Any) -> None:
     theirs(epoch_loop)
     loop = epoch_loop.trainer.fit_loop
-    if (run := vars(loop).get("_loaderpool_run")) is not None and run.hosts:
-        hosts, run.hosts = run.hosts, []
-        if all(host.started_anew for host in hosts):
+    if (run := vars(loop).get("_loaderpool_run")) is not None and run.policies:
+        policies, run.policies = run.policies, []
+        if all(policy.started_anew for policy in policies):
             leave_batches(loop, None)
 
 

@@ -10,7 +10,7 @@ import torch.distributed
 
 from loaderpool._compat import load_framework
 from loaderpool._errors import ignoring
-from loaderpool._order import Checkpoint, Host
+from loaderpool._order import Checkpoint, ResumePolicy
 
 from . import _private
 
@@ -49,7 +49,7 @@ def collect(topic: str, value: Any, seconds: float) -> list[Any]:
     return values
 
 
-class Resuming(Host):
+class Resuming(ResumePolicy):
     """If one rank has to start a resumed epoch anew, all do, so that they take equally many steps."""
 
     tolerant = True

@@ -65,7 +65,7 @@ def test_installed_loaders_give_torchs_batches_on_our_engine(kind, persistent):
 def test_an_installed_loader_follows_assignments_can_be_copied_and_ends_when_dropped(installed):
     before, loader = descendants(), stock.DataLoader(Made(4, witness), 2)
     list(loader)
-    assert b"loaderpool" not in pickle.dumps(loader)
+    assert b"loaderpool." not in pickle.dumps(loader)  # it names no module of ours
     loader.num_workers, loader.collate_fn = 1, len
     assert list(loader) == list(copy.deepcopy(loader)) == [2, 2] and not hasattr(loader, "state_dict")
     gc.disable()

@@ -59,8 +59,8 @@ def test_frames_and_descriptors_stay_together_through_a_full_socket():
             file.close()
     assert sender.backlog
     while len(received) < len(sent):
-        assert wait((sender, receiver), 5)
         sender.flush()
+        assert wait((receiver.socket,), 5)
         received += receiver.receive()
     assert [fields(frame) for frame in received] == sent
     assert [frame.descriptor and os.fstat(frame.descriptor.fd).st_ino for frame in received] == inodes

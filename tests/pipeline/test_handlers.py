@@ -16,7 +16,7 @@ from support import At, Made, descriptors, flat
 from tracing import acting_at, moments_of
 
 from loaderpool import Feed, Loader
-from loaderpool._changes import as_sent
+from loaderpool._changes import change_watch
 
 
 class Preempted(TimeoutError, RuntimeError, TypeError, ValueError, LookupError):
@@ -246,7 +246,7 @@ def test_an_interrupt_while_the_dataset_is_watched_loses_no_descriptor():
     """A signal may come as a call returns, before its result has a name. No sweep over lines gets there."""
 
     def interrupt(frame, event, _):
-        if event == "c_return" and frame.f_code.co_filename == as_sent.__file__ and next(calls) == moment:
+        if event == "c_return" and frame.f_code.co_filename == change_watch.__file__ and next(calls) == moment:
             raise KeyboardInterrupt
 
     for moment in itertools.count():

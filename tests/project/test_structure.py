@@ -1,6 +1,9 @@
 import ast
 import graphlib
+import importlib
+import inspect
 import re
+import shutil
 import subprocess
 import sys
 
@@ -77,6 +80,39 @@ def test_private_names_and_fork_hooks_each_have_one_place():
         }
         assert private <= {"os._exit", "sys._getframe"} or module.endswith(("._private", ".cpython")), (module, private)
         assert "os.register_at_fork" not in dotted or module == "loaderpool._pipeline.forks"
+
+
+def compiled_classes():
+    """Of the extensions, and of the Python files that are compiled."""
+    for path in (ROOT / "loaderpool").glob("*/*.so"):
+        module = importlib.import_module(f"loaderpool.{path.parent.name}.{path.name.partition('.')[0]}")
+        yield from (each for each in vars(module).values() if getattr(each, "__module__", None) == module.__name__)
+
+
+def test_no_class_is_half_python_and_half_cython():
+    classes = [each for each in compiled_classes() if isinstance(each, type)]
+    assert {"Pipeline", "IndexedFetcher", "Poller"} <= {kind.__name__ for kind in classes}
+    for kind in classes:
+        fields = [name for name, member in vars(kind).items() if inspect.isgetsetdescriptor(member)]
+        assert not [name for name in fields if re.match("_[a-z]", name)], kind
+        if kind.__module__.startswith("loaderpool._native."):
+            assert not [name for name in vars(kind) if re.match("_[a-z]", name)], kind
+            outside = {each.__module__ for each in kind.__subclasses__() if "._native." not in each.__module__}
+            assert not [module for module in outside if module.startswith("loaderpool.")], kind
+
+
+def test_a_compiled_file_that_was_edited_is_not_ignored(tmp_path):
+    copy = shutil.copytree(ROOT / "loaderpool", tmp_path / "loaderpool", ignore=shutil.ignore_patterns("__pycache__"))
+    compiled = {path.with_name(f"{path.name.partition('.')[0]}.py") for path in copy.glob("*/*.so")}
+    sources = [path for path in compiled if path.exists()]
+    assert sources
+    for path in sources:
+        path.write_text((text := path.read_text()) + "\n")
+        result = subprocess.run(
+            [sys.executable, "-c", "import loaderpool"], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert f"{path.relative_to(tmp_path)} has changed since it was compiled" in result.stderr
+        path.write_text(text)
 
 
 def test_the_pipeline_never_asks_what_it_has():

@@ -24,10 +24,11 @@ cdef class Board:
 cdef class Lane:
     cdef Board board
     cdef lp_slot *slot
-    cdef public double slow_from, fetching
-    cdef readonly list slow
-    cdef public Py_ssize_t taken
-    cdef public Tripwire tripwire
+    cdef public double slow_from
+    cdef public double fetching  # seconds spent in the dataset. The caller resets it
+    cdef readonly list slow  # seconds and offset of each sample that took longer than `slow_from`, since `begin_batch`
+    cdef public Py_ssize_t taken  # the items that the latest `read_run` has got
+    cdef public Tripwire tripwire  # is checked before each batch and each sample
     cpdef begin_batch(self)
     cdef double enter(self, int64_t offset) except -1
     cdef int leave(self, double started) except -1

@@ -5,7 +5,7 @@ from loaderpool._native.messages cimport Message
 
 cdef class Channel:
     cdef readonly Descriptor socket
-    cdef readonly bint ended
+    cdef readonly bint ended  # the peer has closed its end, and all that it sent has been read
     cdef bint blocking
     cdef char *inbox
     cdef size_t capacity, start, stop

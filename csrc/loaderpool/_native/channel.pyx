@@ -15,7 +15,7 @@ from loaderpool._native.messages cimport WORDS, Message
 from collections import deque
 
 cdef extern from "<poll.h>" nogil:
-    enum: POLLIN, POLLOUT, POLLNVAL
+    enum: POLLIN, POLLNVAL
     struct pollfd:
         int fd
         short events
@@ -240,7 +240,7 @@ cdef class Channel:
 
 
 def wait(tuple watched not None, double seconds):
-    """Those that can be read, or can take some of their backlog. A signal ends the wait early.
+    """The descriptors that can be read. A signal ends the wait early.
 
     One that is closed, before the wait or during it, is never among them.
     """
@@ -252,12 +252,7 @@ def wait(tuple watched not None, double seconds):
         raise MemoryError
     try:
         for i in range(count):
-            item = watched[i]
-            if type(item) is Channel:
-                fds[i].fd = (<Channel>item).socket.fd
-                fds[i].events = POLLIN | POLLOUT if (<Channel>item).outbox else POLLIN
-            else:
-                fds[i].fd, fds[i].events = (<Descriptor?>item).fd, POLLIN
+            fds[i].fd, fds[i].events = (<Descriptor?>watched[i]).fd, POLLIN
         with nogil:
             found = poll(fds, count, milliseconds)
             reason = errno
@@ -267,13 +262,12 @@ def wait(tuple watched not None, double seconds):
             PyErr_CheckSignals()
             return ready
         for i in range(count):
-            item = watched[i]
-            if ((<Channel>item).socket if type(item) is Channel else <Descriptor>item).fd < 0:
+            if (<Descriptor>watched[i]).fd < 0:
                 continue  # another thread has closed it meanwhile, and its number may be some other file's
             if fds[i].revents & POLLNVAL:
                 fail("poll", EBADF)
             if fds[i].revents:
-                ready.append(item)
+                ready.append(watched[i])
         return ready
     finally:
         free(fds)

@@ -30,7 +30,7 @@ cdef class LeafToSend:
 cdef class Deferred:
     cdef lp_view view
     cdef int code
-    cdef readonly object model
+    cdef readonly object model  # a leaf of the same class
     cdef void write(self, char *to, int64_t batch_size) noexcept
 
 cdef bint knows_tensors() noexcept

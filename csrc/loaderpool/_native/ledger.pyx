@@ -12,7 +12,7 @@ from zlib import crc32
 
 from numpy import ndarray
 
-ABRIDGED = 1 << 32
+ABRIDGED = 1 << 32  # is set in a digest's second number once there has been a long key
 
 cdef enum:
     LONG_KEY = 16

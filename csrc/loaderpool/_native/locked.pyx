@@ -23,7 +23,7 @@ cdef extern from "pinned.h" nogil:
 cdef class LockedPool:
     cdef lp_buffer_pool pool
     cdef readonly bint closed
-    cdef readonly int lock_errno
+    cdef readonly int lock_errno  # why `mlock` first failed, or 0
 
     def take(self, Py_ssize_t size):
         cdef int reason

@@ -45,7 +45,7 @@ cdef extern from "jpeg.h" nogil:
 cdef enum:
     LONGEST = 1 << 24
 
-LONGEST_SIDE = LONGEST
+LONGEST_SIDE = LONGEST  # beyond it, Pillow rounds a size
 
 cdef object uint8 = np.dtype(np.uint8)
 cdef bint vectors = lp_has_vectors()

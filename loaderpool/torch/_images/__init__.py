@@ -1,1 +1,5 @@
-"""torchvision's image pipelines, with the same bits in less time. Importing any module here imports Pillow."""
+"""torchvision's transforms, fused.
+
+- The bytes, strides, draws and errors are those of the steps themselves. An unknown or patched step runs as it is.
+- Only this package imports Pillow.
+"""

@@ -45,7 +45,7 @@ _READ_AT_ONCE = 16 << 20  # bytes of large arrays that get a digest before a for
 _MOST_CHANGES = 256  # in one container. With more, it has changed as a whole
 _UNWATCHED = Watch()
 
-_forked: WeakBag["AsSent"] = WeakBag()
+_forked: WeakBag["ChangeWatch"] = WeakBag()
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def _is_read_only(value: Any) -> bool:
     return False
 
 
-class AsSent:
+class ChangeWatch:
     """Make it before the workers start, since it writes on the objects' pages, and call `arm` once they have.
 
     Args:
@@ -173,7 +173,7 @@ class AsSent:
             self.arm()
         return found
 
-    def is_beside_the_point(self, change: Change) -> bool:
+    def is_unused_attribute(self, change: Change) -> bool:
         """A plain attribute that the program's own code in these objects never names, such as `args.step`."""
         is_own = change.owner in (Namespace, SimpleNamespace) or (change.owner and is_programs(change.owner.__module__))
         return bool(is_own) and is_plain(change.new) and not self._explorer.is_named(change.place.key)
@@ -204,7 +204,7 @@ def note_writes() -> None:
                 memory.note_writes(pagemap)
 
 
-def forget_what_was_sent() -> None:
+def forget_watches() -> None:
     """In a forked child."""
     global _forked
     _forked = WeakBag()

@@ -1,9 +1,9 @@
-"""A training framework's say in a loader's state."""
+"""How a training framework changes what a loader saves and loads."""
 
 from .checkpoint import Checkpoint
 
 
-class Host:
+class ResumePolicy:
     """The interface, with the answers for a loader on its own."""
 
     tolerant = False  # a run restarts whatever the state, as it would with torch's loader
