@@ -1,7 +1,7 @@
 # Each target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 NATIVE := setup.py pyproject.toml $(wildcard csrc/*.[ch] csrc/loaderpool/_native/* loaderpool/*/*.pxd)
-NATIVE += $(addprefix loaderpool/,_pipeline/iterator.py _pipeline/pipeline.py _worker/fetcher.py _worker/indexed.py)
+NATIVE += csrc/compiled.txt $(shell cat csrc/compiled.txt)
 CORE := $(shell cat tests/without_torch.txt)
 FOR_TESTS := $(addprefix .venv/extra-,test frameworks demo) .venv/built
 PYTEST := .venv/bin/python -m pytest

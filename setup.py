@@ -42,11 +42,8 @@ MODULES = {
     "unshare": ["copy"],
     "watches": ["copy"],
 }
-# Python files that are compiled too, with the types in the .pxd beside each.
-COMPILED = [
-    f"loaderpool/{name}.py"
-    for name in ("_pipeline/iterator", "_pipeline/pipeline", "_worker/fetcher", "_worker/indexed")
-]
+# Python files that are compiled too, each with the types in a .pxd beside it, if there is one.
+COMPILED = Path("csrc/compiled.txt").read_text().split()
 
 
 def extensions() -> list[Extension]:

@@ -1,6 +1,7 @@
 """Samples to bytes to arrays: collation, the codec, and the shared memory that batches travel in.
 
-- Collating changes no value and drops no key. A sample is copied before the dataset can reuse its buffer.
+- Default collation drops no key, and changes no value except by rounding a double to a single.
+- It copies each sample before the dataset can reuse its buffer. For a `collate_fn`, `reuse.py` looks for such reuse.
 - A slab is the worker's until its answer is sent, and then the loop's until the last view of it dies.
 """
 

@@ -1,6 +1,6 @@
 """What we rely on in CPython, Linux, launchers and other libraries.
 
-- No optional library is imported here. Its classes are looked up once the program has imported it.
+- Only `load_framework` imports an optional library. Classes are looked up once the program has imported theirs.
 - The core reaches torch only through `framework()`, which has an answer for a program without torch too.
 """
 

@@ -1,7 +1,7 @@
 """Our errors and warnings, and their wording.
 
-- A message says what happened, where, and what to do. The user's own error keeps its type, and only gains notes.
-- What a signal handler raises is never swallowed. In the training process, an `except` that puts up with an error
+- A message says what happened, where, and what to do. The user's own error keeps its type wherever it can.
+- What a signal handler raises is never swallowed. In the training process, an `except` that would drop an error
   starts with `raise_if_from_handler`, or is an `ignoring`.
 """
 

@@ -1,9 +1,10 @@
 """Which samples come next: sources, epochs, the position within one, and its checkpoint.
 
-- `EpochCounter` alone knows which epoch is next, and `Tracker` alone where the loader is.
+- `Tracker` knows where the loader is, and its `EpochCounter` which epoch is next. Nothing else keeps either.
 - A position counts the batches that the loop has had, never those that were read ahead.
 - Samplers are read only on the loop's thread. Nothing here knows where the workers are.
-- A state that doesn't fit raises before anything has changed. A resume that can't be exact repeats, and never loses.
+- Loading a state with other settings raises before anything has changed.
+- A resume that can't be exact repeats samples or raises. It never loses any.
 """
 
 from .checkpoint import Checkpoint, Position

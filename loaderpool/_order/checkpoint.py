@@ -56,7 +56,7 @@ class Checkpoint:
     base_seed: int | None
     position: Position
     next_epoch: int | None = None  # if the user has named another one since
-    sampler_counts: bool = True  # no epoch of the sampler's has had two whole passes, so its number names a pass
+    sampler_counts: bool = True  # each whole pass so far had another epoch of the sampler's
 
     @property
     def goes_on(self) -> bool:

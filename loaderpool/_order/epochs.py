@@ -1,13 +1,13 @@
-"""Which epoch is next. Everything that tells a sampler or a dataset its epoch, or hears of one from them, is here.
+"""Which epoch is next, from the loader's own count and from what its samplers are told.
 
 The counter's state is `next`. That epoch is *counted*, or *named* by the user, and may *resume* from a loaded position.
 
 | Event                                              | Method       | `next` becomes                                  |
 |----------------------------------------------------|--------------|-------------------------------------------------|
 | An epoch opens                                     | `opening`    | The one after it, counted                       |
-| A state is loaded                                  | `load`       | Its epoch, resumed; if that is over, the next   |
+| A state is loaded                                  | `load`       | Its epoch, resumed; or the one that it leads to |
 | `loader.set_epoch(n)`                              | `set_epoch`  | n, named; resumed if a loaded state is in n     |
-| `set_epoch(n)` on our own sampler                  | `upcoming`   | The same                                        |
+| `set_epoch(n)` on our own sampler                  | `upcoming`   | n, named; resumed if a loaded state is in n     |
 | Another sampler's epoch becomes the loaded state's | `upcoming`   | The state's epoch, named and resumed            |
 | Another sampler's epoch goes back to n             | `upcoming`   | n, named                                        |
 | Another sampler's epoch goes forward to n          | `upcoming`   | n, or `unused` if that is later; named          |
@@ -15,6 +15,8 @@ The counter's state is `next`. That epoch is *counted*, or *named* by the user, 
 | A framework sets our sampler to an epoch before    | `keep_ahead` | `unused`, named                                 |
 
 Samplers don't call us, so `upcoming` finds those events by comparing their epoch with the one that `accept` last saw.
+If a loaded state has no sampler's epoch, going back or forward to its epoch resumes it too. `Tracker` also sets `next`:
+to the epoch after one that it has confirmed, and back to one that failed to start.
 """
 
 from collections.abc import Iterator
@@ -71,7 +73,7 @@ class EpochCounter:
         self.accept(samplers)
 
     def follow(self, samplers: SamplerChain, epoch: int) -> None:
-        """For a framework that counts the epochs, and has just told the samplers. A loaded state's isn't its choice."""
+        """Takes the epoch that a framework has just told the samplers, unless a loaded state already leads there."""
         self._owed = None
         self.accept(samplers)
         if self.next.loaded is None or epoch != self.next.loaded.following:

@@ -1,4 +1,4 @@
-"""The account of batches that have a number, so that any worker can make any of them."""
+"""The account of batches that have a number, so that any worker can make any of them. This file is compiled."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -26,15 +26,20 @@ class NumberedOrder(EpochOrder):
         self.delivered = self._ledger.delivered  # type: ignore[method-assign]
 
     def pull(self) -> Task | None:
-        task = None
         try:
-            while not self.exhausted and (task := self._ledger.pull()) is None:
-                if (drawn := self._draw(self._ledger.head)) is None or (task := self._ledger.enter(drawn)):
-                    break
+            while not self.exhausted:
+                task = self._ledger.pull()
+                if task is None:
+                    drawn = self._draw(self._ledger.head)
+                    if drawn is None:
+                        break
+                    task = self._ledger.enter(drawn)
+                if task is not None:  # or else it was delivered before a resume
+                    return task
         except Exception as error:
             raise_if_from_handler(error)
             self.error, self.exhausted = error, True
-        return task
+        return None
 
     @abstractmethod
     def _draw(self, head: Mark) -> Drawn | None:

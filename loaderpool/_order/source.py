@@ -68,7 +68,7 @@ class EpochOrder(ABC):
     saving = False  # states are being taken in mid-epoch, so snapshots are worth their cost
     closed = False
     reads_alone = False  # one worker reads a stream for all
-    # After a resume in mid-epoch: for the sampler or each stream, whether it had to go back instead.
+    # After a resume in mid-epoch: has True if the sampler or any stream had to start anew, and False if any resumed.
     anew: frozenset[bool] = frozenset()
 
     @abstractmethod
@@ -97,7 +97,7 @@ class EpochOrder(ABC):
 
     @property
     def moved_sampler_epoch(self) -> bool:
-        """Whether the epoch that a sampler now shows is of its own counting, and no word of the user's."""
+        """Whether a sampler has advanced its epoch itself, so that the change is no set_epoch."""
         return False
 
     def number_of(self, task: Task) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from loaderpool._compat import Known
 from loaderpool._errors import warn
 from loaderpool._marks import Anchor, Cursor, Mark, stateful
-from loaderpool._protocol import Notes, Outcome, RestartCause, Role, Task, UnsplitEvidence, discard
+from loaderpool._protocol import READ_ALONE, Notes, Outcome, RestartCause, Role, Task, UnsplitEvidence, discard
 
 from .checkpoint import Checkpoint, Position
 from .source import EpochOrder, Inputs, LogMaker, Opening, Preview, Source
@@ -18,7 +18,7 @@ _ANEW = (
     "state_dict() and load_state_dict()."
 )
 
-# Of a worker that leaves the stream to the first. A stream's marks have no other place.
+# The mark of a worker that leaves the stream to the first. Every other mark of a stream has place 0.
 _IDLE = Mark(place=1, ended=True)
 _PATIENCE = 5.0  # seconds. Where order doesn't matter, a worker may stand by for ever
 
@@ -81,7 +81,7 @@ def _after(mark: Mark) -> Mark:
         return mark
     if not anchor.batches:
         return Mark(anchor=anchor)
-    # What drew can't be read again with another epoch's numbers.
+    # Batches that drew random numbers can't be read again under another epoch's seeds.
     if mark.at_anchor or any(check.after for check in mark.checks):
         return Mark(anchor=Anchor(anchor.snapshot, earlier=anchor.earlier if mark.at_anchor else None, broken_off=True))
     return Mark(anchor=Anchor(earlier=mark.trimmed(), broken_off=True))
@@ -118,7 +118,7 @@ class _StreamOrder(EpochOrder):
     def pull(self) -> Task | None:
         if self._next == self._limit:
             return None
-        task = Task(self._next, 0, "alone" if self._tells_first else None)
+        task = Task(self._next, 0, READ_ALONE if self._tells_first else None)
         self._tells_first = False
         task.wants_snapshot, self._next = self.saving, self._next + 1
         return task

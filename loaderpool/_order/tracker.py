@@ -1,12 +1,12 @@
 """Where a loader is: it opens each epoch, afresh or from a state, and gives the state at any moment.
 
-| An epoch               | When                  | Method            | What can happen                              |
-|------------------------|-----------------------|-------------------|----------------------------------------------|
-| opens                  | Usually in `iter()`   | `opening`         | If that fails, it is still next              |
-| is confirmed           | In the first `next()` | `is_still_wanted` | After a late `set_epoch` or load, it reopens |
-| has its resume checked | Then                  | `resume_stands`   | If one worker or rank started anew, all do   |
-| gives its first batch  | Then                  | `after_first`     | If it failed instead, it is next again       |
-| is current again       | After an inner pass   | `follow`          | States are of this epoch once more           |
+| An epoch               | When                  | Method          | What can happen                                  |
+|------------------------|-----------------------|-----------------|--------------------------------------------------|
+| opens                  | Usually in `iter()`   | `opening`       | If that fails, it is still next                  |
+| is confirmed           | In the first `next()` | `confirm`       | It reopens if the user has since chosen another  |
+| has its resume checked | Then                  | `resume_stands` | If one worker started anew, all do               |
+| is used up             | Then                  | `after_first`   | With no batch or batch's error, it is next again |
+| is current again       | After an inner pass   | `follow`        | States are of this epoch once more               |
 """
 
 import copy
@@ -155,7 +155,7 @@ class Tracker:
             yield epoch
         epoch.left_next = counter.next
 
-    def is_still_wanted(self, epoch: OpenEpoch) -> bool:
+    def confirm(self, epoch: OpenEpoch) -> bool:
         """Before its first batch: whether `epoch` is still the one that the user wants, and as they want it."""
         source, counter, opened = epoch.source, self.counter, epoch.upcoming
         if epoch is not self._current:

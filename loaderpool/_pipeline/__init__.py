@@ -3,7 +3,7 @@
 - An epoch never ends early in silence. After an error that ends the workers, every `next()` raises.
 - A batch counts as delivered only at the moment when the loop gets it.
 - The iterator owns its workers, and the loader holds it only if they are persistent. Dropping it ends them.
-- Nothing here asks which kind of source or pool it has.
+- Sources and pools are known only by their interfaces, never by their classes.
 """
 
 from . import forks

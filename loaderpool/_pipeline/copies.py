@@ -28,7 +28,7 @@ from .supervisor import wait_for_replies
 
 
 class WorkerCopies:
-    """Those of one pool, whose workers are about to start."""
+    """Keeps track of one pool's copies. Make it before the workers start."""
 
     def __init__(self, pool: Pool, source: Source, reads_all: bool) -> None:
         self._pool, self._options = pool, source.options
@@ -38,7 +38,7 @@ class WorkerCopies:
         self.reads_all = reads_all  # for the next ones
 
     def start(self, seeds: Seeds | None, handoffs: list[RngHandoff]) -> None:
-        """Once they have. `handoffs` are those of the workers that they replace."""
+        """Call this after the workers have started. `handoffs` are from the workers that they replace."""
         if handoffs and seeds is not None:
             self._pool.begin([EpochStart(seeds, {}, handoff=handoff) for handoff in handoffs])
         self._sent.arm()
@@ -50,14 +50,14 @@ class WorkerCopies:
 
     @contextmanager
     def ignoring_changes(self) -> Iterator[None]:
-        """The workers will be told to do to their copies what the block does."""
+        """For a block that does to the dataset what the workers will be told to do to their copies."""
         earlier = self._sent.changes()
         yield
         if not earlier and (changes := self._sent.changes()):
             self._sent.accept(changes)
 
     def bring_up_to_date(self, changes: list[Change], seeds: Seeds) -> list[RngHandoff] | None:
-        """None if these workers can go on. Else what their successors need, or nothing if one has failed."""
+        """None if these workers can go on. Else their generators' states for new workers, or [] if one has failed."""
         differences = self._describe(changes)
         self._pool.begin([EpochStart(seeds, {}, differences=differences)] * self._workers)
         for worker in range(self._workers):
@@ -68,7 +68,7 @@ class WorkerCopies:
             reports = [r.open() for r in sorted(replies, key=lambda r: r.worker) if r.outcome == Outcome.BATCH]
         if len(reports) < self._workers:
             return []
-        # Any worker may have loaded that sample, but each has to set a value.
+        # A filled cache needs only one worker to have it too. A value that is to be set needs all.
         answers = zip(differences, zip(*(report.has for report in reports)))
         if differences and all(all(has) if each.in_place else any(has) for each, has in answers):
             self._sent.accept(changes)

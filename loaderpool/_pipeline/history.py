@@ -69,7 +69,7 @@ class History:
         self._runs: list[_Run] = []
         self._forgotten = range(0)
         self.dataset_epoch: int | None = None  # in the latest epoch
-        self.latest: list[Any] = [None, None]  # the OpenEpoch and the Task, which flow.pyx writes for each batch
+        self.latest: list[Any] = [None, None]  # the OpenEpoch and the Task, which `Pipeline.hand_over` writes
         self._failed: Seen | None = None
 
     def begin(self, epoch: OpenEpoch) -> None:

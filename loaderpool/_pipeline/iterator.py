@@ -1,7 +1,7 @@
-"""What `iter(loader)` returns. It owns the workers, and a persistent loader's serves epoch after epoch.
+"""What `iter(loader)` returns. It owns the workers.
 
-If that one is asked for another before it has run out, a successor takes its workers. Should it be advanced after all,
-it finishes its pass on workers of its own.
+A loader with persistent workers restarts one iterator for each epoch. If `iter()` comes before that has run out, a
+successor takes the workers. If the old iterator is advanced after all, it finishes its pass on new ones.
 
 This file is compiled, so that no signal handler can run between `hand_over` and the loop's getting its batch.
 """
@@ -55,7 +55,7 @@ class Iterator:
     _closer: Finalizer | None = None  # of an order that was set aside
     _left: list[Task] | None = None  # undelivered when a successor took its workers
     _handoffs: list[RngHandoff]  # for the next workers
-    _owned: OwnedGenerators | None = None  # that new workers have, until they have heard their turns
+    _owned: OwnedGenerators | None = None  # the dataset's generators, until new workers have been sent their turns
     _reads_all = False
 
     def __init__(self, kept: BetweenIterators, plan: Plan) -> None:
@@ -138,7 +138,8 @@ class Iterator:
         if not (changes := copies.changes(self._plan.source)):
             return
         pipeline.forget_early_start()
-        if (handoffs := [] if self._seeds is None else copies.bring_up_to_date(changes, self._seeds)) is None:
+        handoffs = [] if self._seeds is None else copies.bring_up_to_date(changes, self._seeds)
+        if handoffs is None:
             return
         pipeline.drop()
         self._pipeline, self._handoffs, self._reads_all = None, handoffs, copies.reads_all
@@ -162,7 +163,7 @@ class Iterator:
             return successor
 
     def _start_own_workers(self) -> None:
-        """It has no workers."""
+        """After a successor has taken them. Raises if it has none for another reason."""
         if self._left is None or self._closes != self._kept.closes:
             what = "failed to start" if self._left is None else "was closed"
             raise RuntimeError(f"This iterator {what}. Call iter() on the loader again.")
@@ -224,12 +225,12 @@ class Iterator:
         self._epoch = epoch
         self._kept.make_current(self._pipeline)
 
-    def _begin(self, epoch: OpenEpoch, again: list[Task] | None = None) -> None:
+    def _begin(self, epoch: OpenEpoch, resend: list[Task] | None = None) -> None:
         self._counters.lasted = None
         pipeline = self._start_workers()
         if self._owned is not None:
             epoch.turns, self._owned = take_turns(self._owned, epoch.seeds.base, epoch.upcoming.epoch), None
-        pipeline.begin(epoch, self._plan.specs, self._stages or [], self._counters, again)
+        pipeline.begin(epoch, self._plan.specs, self._stages or [], self._counters, resend)
         self._seeds, self._begun = epoch.seeds, True
 
     def _become_current(self) -> None:
@@ -262,13 +263,13 @@ class Iterator:
             self._kept.warn_once(f"In this epoch {remark}.")
 
     def _first(self, pipeline: Pipeline) -> Any:
-        """Until now the user may still name the epoch or load a state. And if this fails, the epoch isn't used up."""
+        """The epoch's first batch. Until now the user may still name another epoch or load a state."""
         tracker = self._kept.tracker
         if pipeline.pool.closed:
             raise pipeline.refusal()
         if self._is_blank:
             return END
-        if self._epoch is None or not tracker.is_still_wanted(self._epoch):
+        if self._epoch is None or not tracker.confirm(self._epoch):
             self._open(begin=False)
         epoch = self._epoch
         assert epoch is not None

@@ -19,7 +19,8 @@ cdef class Pipeline:
     cdef public object copies
     cdef public bint is_current
     cdef object __weakref__, _inbox, _order, _epoch, _ended_by, _transfer, _stages, _early, _unwanted
-    cdef object _warn_once, _history, _supervisor, _counters, _pid, _pull, _submit, _delivered
+    cdef object _warn_once, _history, _supervisor, _counters, _pid
+    cdef object _order_pull, _pool_submit, _order_delivered
     cdef list _latest
     cdef Totals _totals
     cdef Task _due, _failed

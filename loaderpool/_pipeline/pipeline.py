@@ -1,14 +1,20 @@
 # cython: nonecheck=True
 """A pool at work on an epoch: it keeps tasks in flight, and gives their batches in turn. This file is compiled.
 
-| State     | Known by                | `next` then          | What follows                                            |
-|-----------|-------------------------|----------------------|---------------------------------------------------------|
-| running   | None of those below     | Takes a step         | A due batch; or run out, after the last                 |
-| in a step | `mid_step`              | Refuses              | An exception here leads to broken. Waits are no step    |
-| due       | `_due`                  | Gives that batch     | Running, after `hand_over` or after raising its error   |
-| run out   | `_ended_by` is END      | Gives END            | Running, after `begin`                                  |
-| broken    | `_ended_by` is an error | Raises that again    | Nothing. The workers are ending                         |
-| closed    | `pool.closed`           | Refuses              | Nothing. `close` leads here from any state, at any time |
+The first row that applies is its state.
+
+| State     | Known by                | What `next` does                | What follows                              |
+|-----------|-------------------------|---------------------------------|-------------------------------------------|
+| run out   | `_ended_by` is END      | Gives END                       | Running, after `begin`                    |
+| broken    | `_ended_by` is an error | Raises that again               | Nothing. The workers are ending           |
+| in a step | `mid_step`              | Refuses                         | Broken, if an exception ends the step     |
+| closed    | `pool.closed`           | Refuses                         | Nothing                                   |
+| due       | `_due`                  | Gives that batch, or raises     | Running after `hand_over`, or else failed |
+| failed    | `_failed`               | Counts it as delivered, goes on | As for running                            |
+| running   | None of these           | Takes a step                    | Due, or run out after the last batch      |
+
+A step is any change to the bookkeeping. Waiting and decoding are outside of it, so Ctrl-C there does no harm.
+`close` may come in any state, from another thread or a signal handler.
 """
 
 import threading
@@ -59,7 +65,8 @@ def _is_interruption(error: BaseException) -> bool:
 
 class Pipeline:
     def __init__(self, pool: Pool, warn_once: WarnOnce, history: History) -> None:
-        self.pool, self._inbox, self._pid = pool, pool.inbox, pid()
+        self.pool, self._pid = pool, pid()
+        self._inbox = pool.inbox  # or, while there is one, the outbox of the stages' thread
         self._warn_once, self._history, self._latest = warn_once, history, history.latest
         self.copies: WorkerCopies | None = None  # of workers that outlast an epoch
         self.mid_step = False  # an exception, such as KeyboardInterrupt, would now leave the bookkeeping half done
@@ -72,7 +79,7 @@ class Pipeline:
         self._stages: StageThread | None = None
         self._epoch: OpenEpoch | None = None
         self._early: EarlyStart | None = None
-        self._unwanted: list[Task] = []  # early work that was thrown away, on which a worker may still be
+        self._unwanted: list[Task] = []  # discarded early tasks, which may still be running
 
     # An epoch's start.
 
@@ -82,12 +89,12 @@ class Pipeline:
         specs: list[WorkerSpec],
         stages: list[Stage],
         counters: Counters,
-        again: list[Task] | None,
+        resend: list[Task] | None,
     ) -> None:
-        """If the epoch had begun on other workers, `again` has the tasks that those were given in vain."""
+        """If the epoch had begun on other workers, `resend` has the tasks that those never delivered."""
         pool, order, options = self.pool, epoch.order, epoch.source.options
         self.end_epoch()
-        # Where the pool's `extra_tasks` are added to it, or else 0.
+        # The prefetch depth before the pool's `extra_tasks` are added, or 0 if the depth is fixed.
         self._least_depth = options.prefetch if pool.extra_tasks and epoch.any_worker else 0
         self.scheduler = scheduler = Scheduler(
             options.makers,
@@ -102,7 +109,8 @@ class Pipeline:
         )
         self._history.begin(epoch)
         self._epoch, self._order, self._makers = epoch, order, options.makers
-        self._pull, self._submit, self._delivered = order.pull, pool.submit, order.delivered  # looked up only once
+        # These are called for every batch, so they are looked up only once.
+        self._order_pull, self._order_delivered, self._pool_submit = order.pull, order.delivered, pool.submit
         self._counters, self._totals = counters, counters.totals
         self._transfer = (
             StagesInNext(stages, counters.transfer) if stages and not pool.prefetches else counters.transfer
@@ -110,7 +118,7 @@ class Pipeline:
         self._slice, self._looked = min(_SLICE, options.timeout or _SLICE), -_SLICE
         # A dataset that is told its epoch may share it between the workers, so none can be told the next one early.
         may_overlap = pool.prefetches and epoch.source.computes_ahead and epoch.start_for(0).dataset_epoch is None
-        self._prefetches, self._looks_ahead = pool.prefetches, may_overlap and options.overlap_epochs and again is None
+        self._prefetches, self._looks_ahead = pool.prefetches, may_overlap and options.overlap_epochs and resend is None
         self._ended_by, self.answered = None, False
         counters.could_overlap = may_overlap and not options.overlap_epochs
         try:
@@ -121,7 +129,7 @@ class Pipeline:
             else:
                 self._unwanted = early.keep_or_discard(epoch, specs, starts, scheduler)
             self.retire_idle()
-            for number, task in enumerate(again or ()):
+            for number, task in enumerate(resend or ()):
                 scheduler.add(task, number % options.makers)
                 pool.submit(task.worker, task)
             if stages and pool.prefetches:
@@ -213,7 +221,7 @@ class Pipeline:
     def _advance(self, now: float) -> Task | None:
         """Takes the next finished task, and sends others in its place. None at the epoch's end."""
         if self._failed is not None:
-            self._delivered(self._failed, self._failed.reply.notes)
+            self._order_delivered(self._failed, self._failed.reply.notes)
             self._failed = None
         if not self._prefetches:
             self._fill()
@@ -242,18 +250,18 @@ class Pipeline:
         worker = self.scheduler.pick()
         while worker >= 0:
             started = self._totals.elapsed()
-            task = self._pull()
+            task = self._order_pull()
             self._totals.sampling += self._totals.elapsed() - started
             if task is None:
                 if self._looks_ahead and self._order.exhausted:
                     self._start_next_epoch_early()
                 return
             self.scheduler.add(task, worker)
-            self._submit(worker, task)
+            self._pool_submit(worker, task)
             worker = self.scheduler.pick()
 
     def _wait(self) -> Task | None:
-        """For the task whose turn it is. None if there will be no more."""
+        """Waits for the next task that can be delivered. None if there will be no more."""
         seconds, counted, is_first = self._slice, self._totals.elapsed(), True
         while True:
             self.scheduler.widen_window()
@@ -326,7 +334,7 @@ class Pipeline:
         reply = task.reply
         self.mid_step = True
         try:
-            self._delivered(task, reply.notes)
+            self._order_delivered(task, reply.notes)
         except BaseException as error:
             self._on_error(error)
             raise
@@ -434,7 +442,7 @@ class Pipeline:
             try:
                 self.pool.closed = True
                 if self.mid_step and self._ended_by is None:
-                    self._stop_stages()  # the step would take a closed sampler for a finished one, so it closes that
+                    self._stop_stages()  # the step closes the sampler: if we did, that would look like its end
                 else:
                     self.end_epoch()
             finally:

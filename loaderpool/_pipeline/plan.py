@@ -64,7 +64,7 @@ class BetweenIterators:
 
     @contextmanager
     def ignoring_changes(self) -> Iterator[None]:
-        """What the block does to the dataset is no reason to replace them."""
+        """What the block does to the dataset won't make persistent workers be replaced."""
         with ExitStack() as stack:
             for pipeline in self.pipelines:
                 if pipeline.copies is not None and pipeline.reusable:

@@ -23,13 +23,13 @@ _LONG_WAIT = 10.0  # for a stage to get out of a library, before a fork or the e
 
 class Stage(ABC):
     work = "pins batches"  # as in "the thread that ..."
-    parts_apart = False  # whether what is twice in a batch becomes two things
+    splits_aliases = False  # an object that is twice in a batch is converted once for each place
 
     def enter_thread(self) -> None:  # noqa: B027
         pass
 
     def process(self, batch: Any) -> Any:
-        return tree.transform(batch, self.convert, (Mapping, Sequence), self.parts_apart)
+        return tree.transform(batch, self.convert, (Mapping, Sequence), self.splits_aliases)
 
     @abstractmethod
     def convert(self, part: Any) -> Any:

@@ -85,7 +85,7 @@ class Supervisor:
         self._watching, self._stuck_for = None, 0.0
 
     def look(self, awaited: int | None) -> WorkerStatus:
-        """If no batch is awaited, then the helper's items are."""
+        """The status of the awaited worker, or with None of the helper, whose items are awaited then."""
         return self._pool.inspect(len(self._specs) - 1 if awaited is None else awaited)
 
     @property

@@ -1,7 +1,7 @@
-"""How often workers have been given a generator that a dataset owns, in the state that it has now.
+"""A generator's *turn*: how often new workers have been given it unchanged. It is one that a dataset owns.
 
-Without workers it would have run on, so each turn needs other draws, whichever loader it is of. The loader's own seed
-won't do for that: two loaders whose generators were seeded alike, as for images and their masks, have to agree.
+Without workers it would have run on, so each turn needs new draws, whichever loader starts the workers. The loader's
+seed can't provide them: two loaders whose generators were seeded alike, as for images and their masks, have to agree.
 """
 
 from collections import OrderedDict

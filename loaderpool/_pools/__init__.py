@@ -1,8 +1,8 @@
 """Where workers live: on the calling thread, or in processes of their own.
 
-- Each task gets one reply, in the order of its worker's tasks, or else that worker's death is reported.
+- Each task of the current epoch gets one reply, in its worker's order, or else that worker's death is reported.
 - `submit` never waits for a worker, and no reply of an earlier epoch comes out of the inbox.
-- `close` may be called again, on any thread and at any moment. It ends even a stuck worker within a bounded time.
+- `close` may be called again, on any thread and at any moment. It returns in bounded time, however stuck a worker is.
 """
 
 from . import shutdown

@@ -7,7 +7,7 @@ import time
 
 from loaderpool._compat import cpython
 
-_pending: "dict[threading.Lock, int]" = {}  # each is held until a worker is collected by the process that it names
+_pending: "dict[threading.Lock, int]" = {}  # a lock that is held until a worker is collected, and its parent's pid
 
 
 def collect_later(worker: int) -> None:

@@ -18,12 +18,12 @@ _NOTHING = _Inodes(set(), set())
 
 
 class ConnectionClaim:
-    """Which of them one worker keeps."""
+    """The inherited connections that one worker keeps."""
 
     _inodes = _NOTHING
 
     def let_go(self) -> None:
-        """It has ended."""
+        """The worker has ended."""
         self._inodes = _NOTHING
 
     def inherit(self, spec: WorkerSpec, start_method: str, replaces: bool) -> Inherited:
@@ -42,7 +42,7 @@ class ConnectionClaim:
         return Inherited(files_to_read(opened, spec), closed)
 
     def _keep(self, among: dict[int, int], seen: set[int]) -> dict[int, int]:
-        """Returns those that it can't have. Another live worker's is free if only this dataset is seen to have it."""
+        """Returns those to close: the ones that another worker keeps, unless only our dataset refers to them."""
         taken = {inode for other in _claims for inode in other._inodes.kept - (seen - other._inodes.seen)}
         self._inodes = _Inodes(set(among.values()) - taken, seen)
         _claims.add(self)

@@ -1,4 +1,4 @@
-"""Loading without workers: each task runs on the calling thread as it is submitted."""
+"""Loading without workers: each task runs on the calling thread as it is submitted. This file is compiled."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""What all pools share whose workers are sent their tasks: telling one epoch's replies from another's."""
+"""What all pools share whose workers are sent their tasks: telling one epoch's replies from another's.
+
+This file is compiled.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -71,7 +74,7 @@ class MessagePool(Pool):
         return replies
 
     def _generation_of_death(self, death: Reply) -> int:
-        """It is the early epoch's concern if the worker owed the current one nothing."""
+        """A death belongs to the early epoch if the worker had no task of the current one left."""
         owed = list(self._links[death.worker].unanswered)
         return self._generation + (bool(self._early_starts) and all(sent > self._generation for sent, _ in owed))
 

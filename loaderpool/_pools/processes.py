@@ -1,4 +1,4 @@
-"""The pool of worker processes on this machine."""
+"""The pool of worker processes on this machine. This file is compiled."""
 
 import multiprocessing
 import pickle

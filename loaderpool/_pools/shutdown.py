@@ -69,7 +69,7 @@ class Shutdown:
         The later one gives up if it interrupts the earlier on its thread, or has waited long for it. So whoever starts
         a worker has to look afterwards whether the pool was closed, and if so close it again.
         """
-        if self._first is not None:  # and no sooner, or a pool that was interrupted as it was made would stay for ever
+        if self._first is not None:  # registered only now, so that a half-built pool isn't kept for ever
             before_exit(_end_all, priority=100)
             _open.add(self)
         deadline = time.monotonic() + _START_WAIT

@@ -2,7 +2,7 @@
 
 - A worker gets one `WorkerSpec`, an `EpochStart` for each epoch, and a `Task` for each batch.
 - It answers its tasks in order, with one `Reply` each, except those of an epoch that has been abandoned.
-- On their way, all but the spec are a `Message`. csrc's messages.pyx defines that, and nothing else does.
+- Between processes, all but the spec travel as a `Message`, which only csrc's messages.pyx defines.
 """
 
 from loaderpool._native.messages import Message, Request, SlabId
@@ -11,6 +11,7 @@ from loaderpool._native.tasks import Outcome, Reply, Task
 from . import worker_info
 from .phases import Phase, activity
 from .tasks import (
+    READ_ALONE,
     ChangeReport,
     Difference,
     EpochStart,

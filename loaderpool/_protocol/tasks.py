@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Final, NamedTuple
 
 from loaderpool._changes import Fingerprint
 from loaderpool._errors import ignoring
@@ -11,6 +11,8 @@ from loaderpool._native.tasks import Reply
 from loaderpool._objects import Place
 from loaderpool._options import Options
 from loaderpool._random import Seeds
+
+READ_ALONE: Final = "alone"  # in place of a stream task's indices: the other workers have stopped reading
 
 
 class Role(Enum):

@@ -1,7 +1,8 @@
 """What runs in a worker: the fetchers, and a worker process's loop. Without workers, `next()` runs the fetchers.
 
-- A fetcher makes the same batch in either place. It notes on the board which sample it is at, before it asks for it.
-- An error spoils only its own batch. If a worker's set-up fails, that error answers each of its tasks.
+- With a seed, a fetcher makes the same batch in either place.
+- Before it asks the dataset for a single sample, it notes which one on the board.
+- An exception in a task is that task's answer, and the worker goes on. One in its set-up answers all its tasks.
 - A worker can't outlive the training process, and runs none of the finalizers that it has inherited.
 """
 

@@ -65,12 +65,13 @@ class IndexedFetcher(Fetcher):
         self._samples = self._dataset  # or what stands in for it
         self._may_substitute, self._by_place = self.options.shortcuts and self._getitems is None, self.names_are_places
         self.seeder, self._reseeds = start.seeds.for_batches(self.spec.roots), start.seeds.repeatable
-        self._loads, self._replays = 0, start.replays  # those without the shortcut count
+        self._loads = 0  # batches of this epoch that were made without the shortcut
+        self._replays = start.replays
         if start.replays:
             self.lane.tripwire = None
         if self._reseeder and start.turns:
             self._reseeder.turns = start.turns | self._reseeder.turns
-        # A Loader has said so already, whether it draws or not.
+        # Only a DataLoader is warned here of ranks that overlap. A Loader has warned in iter().
         self._minds_ranks = start.seeds.by_indices or (start.seeds.ranks_overlap and self.spec.needs_framework)
         self._number = self._place = 0
         self._generators: dict[int, np.random.Generator] = {}  # that `rng()` has given in this batch, by offset
@@ -226,7 +227,8 @@ class IndexedFetcher(Fetcher):
             # With skipping on, no single sample raised this. See whether any fails alone.
             omit |= {*(self.notes.skipped if self.notes else ())}
             searches = self._may_blame(error) and not (task.one_by_one or isinstance(error, MemoryError))
-            if not (searches and (bad := self._find_failing(listed, omit))):
+            bad = self._find_failing(listed, omit) if searches else set()
+            if not bad:
                 self._explain_refusal(error, omit)
                 raise
         try:

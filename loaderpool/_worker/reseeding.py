@@ -34,7 +34,7 @@ class Reseeder:
 
     @contextmanager
     def around_set_epoch(self) -> Iterator[None]:
-        """What the block does to a generator, it does in every worker."""
+        """`set_epoch` seeds a generator alike in every worker, so one that it touches has to be reseeded again."""
         earlier = OwnedGenerators(self._roots)
         states = earlier.states()
         yield
@@ -50,13 +50,13 @@ class Reseeder:
         return {place: self.turns.get(place) for place in self._still_waiting(OwnedGenerators(self._roots))}
 
     def load_rng(self, handoff: RngHandoff) -> None:
-        """Once its states have been restored."""
+        """Call this after the generators' states have been restored."""
         owned = OwnedGenerators(self._roots)
         self.turns = {place: turn for place, turn in handoff.unmoved.items() if turn is not None}
         self._watch(owned, (self._still_waiting(owned) - handoff.owned_states.keys()) | handoff.unmoved.keys())
 
     def _still_waiting(self, owned: OwnedGenerators) -> set[str]:
-        """Not those in whose place the worker has put its own."""
+        """The generators that await a new seed, except those that the worker has replaced."""
         return {place for place in self._waiting if owned.values.get(place) is self._values[place]}
 
     def _watch(self, owned: OwnedGenerators, places: Container[str]) -> None:

@@ -6,8 +6,6 @@ It says which changes it has, and what a successor would need to go on with its 
 import pickle
 from typing import Any
 
-import numpy as np
-
 from loaderpool._changes import fingerprint
 from loaderpool._compat import load_framework
 from loaderpool._errors import ignoring
@@ -26,14 +24,15 @@ class ChangeChecker(Fetcher):
         self._fetcher, self._differences, self._explorer = fetcher, differences, Explorer()
 
     def load(self, task: Task, indices: Any) -> ChangeReport:
-        return ChangeReport([self._has(each) for each in self._differences], self._fetcher.save_rng())
+        return ChangeReport([self._reconcile(each) for each in self._differences], self._fetcher.save_rng())
 
     def _find(self, place: Place) -> Any:
         if place.owner is None:
             return self.spec.roots[place.key]
         return self._explorer.part(self._find(place.owner), place)
 
-    def _has(self, difference: Difference) -> bool:
+    def _reconcile(self, difference: Difference) -> bool:
+        """Whether this worker can go on with it. A value that is to be set in place is set here."""
         place, own = difference.place, None
         with ignoring(LookupError):
             own = fingerprint(self._find(place))
@@ -56,9 +55,6 @@ class ChangeChecker(Fetcher):
 
     def close(self) -> None:
         self._fetcher.close()
-
-    def rng(self) -> np.random.Generator:
-        return self._fetcher.rng()
 
 
 def load_rng(fetcher: Fetcher, handoff: RngHandoff) -> None:

@@ -50,7 +50,7 @@ class Worker:
                     self._answer(message)
                 elif message.kind == Request.BEGIN:
                     self._begin(pickle.loads(message.body))
-                elif message.descriptor is not None:
+                elif message.kind == Request.SLAB and message.descriptor is not None:
                     self._slabs.adopt(message.slab, message.descriptor)
                 if self._board.stop and self._started:
                     return

@@ -12,7 +12,7 @@ from loaderpool._changes import ChangeWatch
 from loaderpool._marks import stateful
 from loaderpool._native.board import Abandoned
 from loaderpool._native.keys import derive
-from loaderpool._protocol import EpochStart, Task, worker_info
+from loaderpool._protocol import READ_ALONE, EpochStart, Task, worker_info
 from loaderpool._random import generators
 
 from .fetcher import COLLATE, FETCH, Fetcher
@@ -115,7 +115,7 @@ class StreamFetcher(Fetcher):
         if (cursor := self._cursor) is None:
             self._note_end()
             raise StreamEnded
-        if indices is not None:  # the others have stopped
+        if indices == READ_ALONE:
             self._count_readers(1, is_at_start=False)
         if cursor.warnings or cursor.anew:
             self.note().warnings += cursor.warnings
@@ -171,7 +171,7 @@ class StreamFetcher(Fetcher):
         taken = max(self.lane.taken + in_stream, 1)
         self._report_failure((self._number, taken, 0 if in_stream else -1))
         if cursor.stateful:
-            cursor.drop_anchor(after_failure=True)
+            cursor.set_anchor(after_failure=True)
 
     def _report_failure(self, failure: tuple[int, int, int]) -> None:
         self._failure = failure

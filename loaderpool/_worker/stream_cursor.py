@@ -154,7 +154,7 @@ class StreamCursor(Cursor):
         super()._put_back(anchor) if anchor.broken_off else self._load_owner(anchor.snapshot)
 
     def _go_on_at(self, anchor: Anchor) -> bool:
-        """The first read after a load has the random numbers of a pass's first, so one that draws had better be old."""
+        """Starts from the earlier anchor only if this one's batch drew, since the read after a load draws otherwise."""
         super()._go_on_at(anchor if anchor.drew else anchor._replace(earlier=None))
         return True
 
@@ -200,7 +200,7 @@ class StreamCursor(Cursor):
             self.anew = RestartCause.TOO_SHORT
             return False
         if check is not None:
-            # Other draws than at first mean that it has also drawn as it started, and the wrong numbers.
+            # Other draws than at first mean that restarting the stream has used random numbers too.
             drew_more = (
                 restarts and not self._as_first and check.after != self._draws.digest(before, self._draws.states())
             )
@@ -309,9 +309,9 @@ class StreamCursor(Cursor):
         if self._left is not None or (checked and self._drew):
             self._left = after
         self.mark = self.mark._replace(batches=self.batches)
-        is_too_small = anchor.snapshot is None or anchor.snapshot.size < Snapshot.LARGE * (since + checked or 1)
-        if first or wanted or self._has_time or (self._drew and (self._left is None or is_too_small)):
-            self.drop_anchor()
+        snapshot_is_cheap = anchor.snapshot is None or anchor.snapshot.size < Snapshot.LARGE * (since + checked or 1)
+        if first or wanted or self._has_time or (self._drew and (self._left is None or snapshot_is_cheap)):
+            self.set_anchor()
         return taken
 
     def _add_check(self, before: States, after: States, lasts: bool) -> None:
@@ -323,7 +323,7 @@ class StreamCursor(Cursor):
         self._has_spare_check, self._spent = bool(kept) and not lasts, self._spent + _CHECK_SECONDS
         self.mark, self.changed = self.mark._replace(batches=self.batches, checks=(*checks, new)).trimmed(), True
 
-    def drop_anchor(self, after_failure: bool = False) -> None:
+    def set_anchor(self, after_failure: bool = False) -> None:
         mark = self.mark._replace(batches=self.batches)
         anchor = self._anchor_at(mark)
         anchor = anchor._replace(earlier=None) if after_failure else anchor

@@ -21,7 +21,7 @@ from . import _accelerator
 class PinStage(Stage):
     """Gives what torch's loader gives. Made on the loop's thread, whose device the stages' thread takes over."""
 
-    parts_apart = True
+    splits_aliases = True
 
     def __init__(self, index: int | None = None) -> None:
         self._device = torch.accelerator.current_device_index() if index is None else index

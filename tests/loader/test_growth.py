@@ -4,9 +4,10 @@ import gc
 import itertools
 import pickle
 import sys
+import weakref
 
 import pytest
-from support import Made, Seasons, flat
+from support import At, Made, Seasons, fail, flat
 
 from loaderpool import Loader
 from loaderpool._pipeline import history
@@ -75,3 +76,14 @@ def test_the_next_item_costs_no_more_after_many_errors():
         reachable += isinstance(part := todo.pop(), itertools.chain)
         todo += [each for each in gc.get_referents(part) if isinstance(each, itertools.chain | tuple | type(iter(())))]
     assert reachable <= 1
+
+
+def test_a_skipped_sample_leaves_no_cycle_that_keeps_the_dataset():
+    gc.disable()
+    try:
+        dataset = weakref.ref((loader := Loader(Made(4, At(1, fail)), 2, max_skips=1)).dataset)
+        assert flat(loader) == [0, 2, 3]
+        del loader
+        assert dataset() is None
+    finally:
+        gc.enable()

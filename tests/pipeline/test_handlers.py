@@ -9,6 +9,7 @@ import linecache
 import logging
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -239,6 +240,25 @@ def test_a_handler_at_any_line_is_heard_and_its_state_is_exact(kind, raises, sam
                 resumed.load_state_dict(state)
                 rest = [batch.tolist() for batch in resumed]
                 assert rest and rest == whole[count : count + len(rest)], moment
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_sending_and_collecting_give_a_handler_no_chance_to_break_the_iterator(workers):
+    """Handlers run only in interpreted code, and one that raises in the middle of a step ends the iterator."""
+
+    def note(frame, event, _):
+        if event == "call" and iterator._pipeline.mid_step:
+            interpreted.add(Path(frame.f_code.co_filename).name)
+
+    interpreted = set()
+    next(iterator := iter(Loader(Made(900), 2, num_workers=workers)))
+    sys.setprofile(note)
+    try:
+        assert len(list(itertools.islice(iterator, 400))) == 400
+    finally:
+        sys.setprofile(None)
+    assert "keyed.py" in interpreted  # now and then, for the next block of indices
+    assert not interpreted & {"numbered.py", "inline.py", "message_pool.py", "processes.py"}
 
 
 @pytest.mark.fork

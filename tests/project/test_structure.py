@@ -13,6 +13,7 @@ import loaderpool
 import loaderpool.ray
 import loaderpool.torch
 
+COMPILED = (ROOT / "csrc/compiled.txt").read_text().split()
 # From the bottom up. Each may import those before it.
 LAYERS = ["_native", "_errors", "_compat", "_options", "_objects", "_random", "_changes", "_marks", "_protocol"]
 SHARED = set(LAYERS)
@@ -84,8 +85,10 @@ def test_private_names_and_fork_hooks_each_have_one_place():
 
 def compiled_classes():
     """Of the extensions, and of the Python files that are compiled."""
-    for path in (ROOT / "loaderpool").glob("*/*.so"):
-        module = importlib.import_module(f"loaderpool.{path.parent.name}.{path.name.partition('.')[0]}")
+    extensions = [f"loaderpool/_native/{path.stem}" for path in ROOT.glob("csrc/loaderpool/_native/*.pyx")]
+    for path in *extensions, *COMPILED:
+        module = importlib.import_module(path.removesuffix(".py").replace("/", "."))
+        assert module.__file__.endswith(".so")
         yield from (each for each in vars(module).values() if getattr(each, "__module__", None) == module.__name__)
 
 
@@ -102,11 +105,8 @@ def test_no_class_is_half_python_and_half_cython():
 
 
 def test_a_compiled_file_that_was_edited_is_not_ignored(tmp_path):
-    copy = shutil.copytree(ROOT / "loaderpool", tmp_path / "loaderpool", ignore=shutil.ignore_patterns("__pycache__"))
-    compiled = {path.with_name(f"{path.name.partition('.')[0]}.py") for path in copy.glob("*/*.so")}
-    sources = [path for path in compiled if path.exists()]
-    assert sources
-    for path in sources:
+    shutil.copytree(ROOT / "loaderpool", tmp_path / "loaderpool", ignore=shutil.ignore_patterns("__pycache__"))
+    for path in (tmp_path / each for each in COMPILED):
         path.write_text((text := path.read_text()) + "\n")
         result = subprocess.run(
             [sys.executable, "-c", "import loaderpool"], cwd=tmp_path, capture_output=True, text=True

@@ -36,7 +36,7 @@ cdef class EncodedReply(Reply):
 
 
 cdef class Link:
-    """`unanswered` has the tasks that the worker owes, oldest first, each after its generation.
+    """`unanswered` holds a (generation, task) pair for each task that the worker still has, oldest first.
 
     `may_lend()` says whether a batch may be a view of its slab. A reply costs its size, but at least `least_cost`, or
     in a slab `least_slab_cost`.

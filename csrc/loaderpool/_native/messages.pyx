@@ -1,20 +1,21 @@
-"""The one form in which the training process and a worker talk. A Channel carries it, and so does Ray's pickle.
+"""What the training process and a worker send each other. A Channel carries it, and so does Ray's pickle.
 
-| `kind`        | Says                            | Its fields                                                       |
-|---------------|---------------------------------|------------------------------------------------------------------|
-| BEGIN         | An epoch starts                 | body: the pickled EpochStart                                     |
-| SLAB          | Use this earlier worker's slab  | slab, descriptor                                                 |
-| TASK          | Make a batch                    | generation, number, place, one_by_one, wants_snapshot; size and  |
-|               |                                 | body: its indices; notes: the pickled offsets to leave out       |
-| ABANDON       | Earlier tasks aren't wanted     | generation. Only Ray sends it, for want of the worker's board    |
-| any `Outcome` | The answer to a TASK            | generation, number, samples, trimmed, the three times; slab,     |
-|               |                                 | size and body: the batch or the pickled error; notes: its Notes  |
+| `kind`        | Says                           | Its fields                                                        |
+|---------------|--------------------------------|-------------------------------------------------------------------|
+| BEGIN         | An epoch starts                | body: the pickled EpochStart                                      |
+| SLAB          | Use this earlier worker's slab | slab, descriptor                                                  |
+| TASK          | Make a batch                   | generation, number, place, one_by_one, wants_snapshot; size, body |
+|               |                                | or descriptor: its indices; notes: the pickled offsets to omit    |
+| ABANDON       | Earlier tasks aren't wanted    | generation. Only Ray sends it, for want of the worker's board     |
+| BATCH, FAILED | The answer to a TASK           | generation, number, samples, trimmed, the three times; size, body |
+| or ENDED      |                                | or slab: the batch or pickled error; notes: the pickled Notes     |
+| BROKEN        | The same, if the set-up failed | generation, number; body: the pickled error                       |
 
 `generation` tells one epoch's tasks from another's. `trimmed` says that the worker has given up some slabs.
 
 `size` is that of the encoded indices or batch: 0 if there are none, and RAW_INDICES for plain 64-bit words. Long
-indices lie in the file of `descriptor` instead of `body`. A batch lies in `body` if `slab` is INLINE, and else in that
-slab, whose `descriptor` comes along the first time. A SINGLE_USE slab is one that the worker doesn't keep.
+indices may lie in the file of `descriptor` instead of `body`. A batch lies in `body` if `slab` is INLINE, and else in
+that slab, whose `descriptor` comes along the first time. A SINGLE_USE slab is one that the worker doesn't keep.
 """
 
 cimport cython

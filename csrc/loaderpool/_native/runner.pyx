@@ -39,7 +39,8 @@ cdef class TaskRunner:
         batch = fetcher.load(task, self.indices_of(request))
         self.board.check_owner()
         self.board.fields.phase, self.loaded = LP_PICKLE, now_ns()
-        answer.slab, answer.size, answer.body, answer.descriptor = self.slabs.pack(outline(batch) or self.encode(batch))
+        encoded = outline(batch) or self.encode(batch)  # the first is quicker, and serves for plain containers
+        answer.slab, answer.size, answer.body, answer.descriptor = self.slabs.pack(encoded)
         answer.samples = fetcher.samples
         return answer
 
