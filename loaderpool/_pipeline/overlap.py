@@ -44,8 +44,7 @@ class EarlyStart:
             pool.keep_early()
             tasks, unwanted = self._tasks, []
         else:
-            pool.begin(starts)
-            for worker in pool.lost_early():
+            for worker in pool.discard_early(starts):
                 pool.replace(specs[worker], starts[worker])
             for task in tasks:
                 pool.submit(task.worker, task)

@@ -28,7 +28,6 @@ class MessagePool(Pool):
         self._held: list[Reply] = []  # of the current epoch, for the next `collect`
         self._early_starts: Sequence[EpochStart] = ()
         self._early_replies: Sequence[Reply] = ()
-        self._lost_early: Sequence[int] = ()
 
     @abstractmethod
     def _start_in_place_of_dead(self, spec: WorkerSpec) -> None:
@@ -79,13 +78,20 @@ class MessagePool(Pool):
         return self._generation + (bool(self._early_starts) and all(sent > self._generation for sent, _ in owed))
 
     def begin(self, starts: Sequence[EpochStart]) -> None:
+        self._begin(starts, excused=())
+
+    def discard_early(self, starts: Sequence[EpochStart]) -> list[int]:
+        lost = [reply.worker for reply in (*self._early_replies, *self._held) if reply.outcome == Outcome.DIED]
+        self._begin(starts, excused=lost)
+        return lost
+
+    def _begin(self, starts: Sequence[EpochStart], excused: Sequence[int]) -> None:
         self._generation += 2  # past any early epoch's
         stale = [*self._early_replies, *self._held]
-        self._lost_early = [reply.worker for reply in stale if self._early_starts and reply.outcome == Outcome.DIED]
         self._early_starts = self._early_replies = ()
         for reply in stale:
             discard(reply)
-        self._start_with([], self._lost_early)
+        self._start_with([], excused)
         for worker, start in enumerate(starts):
             if start.drops_earlier:
                 self._abandon_earlier(worker)
@@ -113,9 +119,6 @@ class MessagePool(Pool):
             self._abandon_earlier(worker)
         early, self._early_starts, self._early_replies = self._early_replies, (), ()
         self._start_with([reply for reply in early if reply.outcome != Outcome.DIED])
-
-    def lost_early(self) -> list[int]:
-        return list(self._lost_early)
 
     def replace(self, spec: WorkerSpec, start: EpochStart) -> None:
         worker, lost = spec.id, list(self._links[spec.id].unanswered)

@@ -70,16 +70,16 @@ class Pool(ABC):
     # A pool that doesn't prefetch needs none of these.
 
     def begin_early(self, starts: Sequence[EpochStart], tasks: Sequence[Task]) -> None:
-        """Queues the first tasks of the next epoch. What comes of them is held until `keep_early` or `begin`."""
+        """Queues the first tasks of the next epoch. What comes of them is held until the next epoch begins."""
         raise NotImplementedError
 
     def keep_early(self) -> None:
         """In place of `begin`: makes the early epoch the current one."""
         raise NotImplementedError
 
-    def lost_early(self) -> list[int]:
-        """The workers that died of early tasks which the latest `begin` threw away."""
-        return []
+    def discard_early(self, starts: Sequence[EpochStart]) -> list[int]:
+        """Like `begin`, but the workers that died of early tasks are returned, to be replaced, and not reported."""
+        raise NotImplementedError
 
     # A pool whose workers can't die needs none of these.
 

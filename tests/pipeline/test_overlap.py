@@ -91,6 +91,19 @@ def test_batches_are_as_without_it_whatever_happens_between_epochs(seed):
     assert_same(run(True), run(False))
 
 
+@pytest.mark.fork
+@pytest.mark.timeout(30)
+def test_a_death_in_early_work_is_noticed_when_the_dataset_changes():
+    with Loader(dataset := Made(6, Counted(kill_self)), overlap_epochs=True, **OPTIONS) as loader:
+        first = flat(itertools.islice(iterator := iter(loader), 5))
+        wait_until(lambda: not all(map(alive, worker_pids(iterator))))
+        time.sleep(0.002)  # after which next() looks for deaths, even with a batch in hand
+        assert sorted(first + flat(iterator)) == list(range(6))
+        dataset.size = 5
+        loader.set_epoch(2)
+        assert sorted(flat(loader)) == list(range(5))
+
+
 @pytest.mark.parametrize(("action", "kind"), [(fail, ValueError), (kill_self, WorkerDiedError)])
 @pytest.mark.parametrize("skipped", [False, True])
 @pytest.mark.fork
