@@ -47,10 +47,6 @@ class WarnOnce:
     def __init__(self) -> None:
         self._said: set[str] = set()
 
-    @property
-    def has_warned(self) -> bool:
-        return bool(self._said)
-
     def __call__(self, message: str) -> None:
         if (topic := message.partition(":")[0]) not in self._said:
             self._said.add(topic)

@@ -24,6 +24,7 @@ class _StockEngine(TorchEngine):
     """For a loader that has none of our options."""
 
     owner = 0  # its id, since copy.copy would give another loader the same engine
+    has_fallen_back = False  # to torch's iterator, with a warning that says why
 
     def _read(self, loader: Any, option: str) -> Any:
         if option in Options.names(ours=True) or (option == "multiprocessing_context" and not loader.num_workers):
@@ -61,6 +62,7 @@ def _get_iterator(loader: Any) -> Any:
         if plan is not None:
             loader.check_worker_number_rationality()
             return _Iterator(loader, plan)
+        engine.has_fallen_back = True
         engine.kept.warn_once(
             f"With {what}, this {type(loader).__name__} runs on torch's own iterator, as it always did."
         )
@@ -74,10 +76,9 @@ def _iter(loader: Any) -> Any:
 
 
 def _auto_collation(loader: Any) -> Any:
-    # An iterator that `_get_iterator` has left to torch has had its warning.
     is_unserved = _private.is_starting_iterator(sys._getframe(1)) and not isinstance(loader, DataLoader)
-    if is_unserved and not (warn_once := _engine_of(loader).kept.warn_once).has_warned:
-        warn_once(BYPASSED.format(type(loader).__name__))
+    if is_unserved and not (engine := _engine_of(loader)).has_fallen_back:
+        engine.kept.warn_once(BYPASSED.format(type(loader).__name__))
     return _originals["_auto_collation"].fget(loader)
 
 

@@ -194,6 +194,15 @@ def test_a_subclass_that_bypasses_our_engine_is_told_so():
     assert len(caught) == 1
 
 
+def test_another_warning_does_not_hide_that_an_installed_loader_is_bypassed(installed):
+    loader = stock.DataLoader(range(3))
+    assert flat(loader) == [0, 1, 2]
+    with pytest.warns(UserWarning, match="Something else"):
+        loader._loaderpool.kept.warn_once("Something else.")
+    with pytest.warns(UserWarning, match="DataLoader makes an iterator of its own"):
+        assert flat(stock.dataloader._SingleProcessDataLoaderIter(loader)) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_shards_are_loaders_and_resume_on_another_number_of_ranks(batch_size):
     def ranks(kind, count):
