@@ -49,9 +49,7 @@ def _limit(which: int) -> str:
 
 def _limits_on_threads() -> str:
     """Those that may have run out. Python's error is the same for too many threads and for no room for a stack."""
-    space, data, count = (
-        resource.getrlimit(which)[0] for which in (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_NPROC)
-    )
+    space, data = (resource.getrlimit(which)[0] for which in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     suspects = []
     if space != resource.RLIM_INFINITY:
         suspects.append(f"`ulimit -v` (RLIMIT_AS) is {space} bytes, and each thread's stack counts toward it")
@@ -59,7 +57,7 @@ def _limits_on_threads() -> str:
             return suspects[0]
     if data != resource.RLIM_INFINITY:
         suspects.append(f"`ulimit -d` (RLIMIT_DATA) is {data} bytes, and each thread's stack counts toward it")
-    most = "unlimited" if count == resource.RLIM_INFINITY else count
+    most = _limit(resource.RLIMIT_NPROC)
     return "; ".join([*suspects, f"`ulimit -u` (RLIMIT_NPROC) is {most}, and a container has its pids.max"])
 
 

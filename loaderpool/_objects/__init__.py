@@ -6,5 +6,5 @@
 
 from . import tree
 from .explorer import Explorer, Kind, Place, entries, find, is_programs, is_scalar, is_special
-from .members import attributes, variables_of
+from .members import MOST_ATTRIBUTES, attributes, variables_of
 from .tree import SCALARS

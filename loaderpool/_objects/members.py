@@ -7,7 +7,7 @@ from typing import Any
 
 from loaderpool._errors import ignoring
 
-_ATTRIBUTES = 256
+MOST_ATTRIBUTES = 256  # of one object. It bounds the search for transforms too, so what a seed gives depends on it
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def attributes(value: Any) -> dict[str, Any]:
     if type(getter) not in (GetSetDescriptorType, MemberDescriptorType):
         return {}
     found = object.__getattribute__(value, "__dict__")
-    return dict(list(islice(found.items(), _ATTRIBUTES))) if type(found) is dict else {}
+    return dict(list(islice(found.items(), MOST_ATTRIBUTES))) if type(found) is dict else {}
 
 
 def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -12,12 +12,11 @@ from typing import Any
 
 from loaderpool._compat import package_of
 from loaderpool._errors import ignoring, show
-from loaderpool._objects import SCALARS, attributes, variables_of
+from loaderpool._objects import MOST_ATTRIBUTES, SCALARS, attributes, variables_of
 
 ENTRY_POINTS = "__getitem__", "__getitems__", "__iter__", "__call__", "forward"
 _ITEMS = 32  # of a list or dict, which may be the data itself
 _PARTS = 1024  # of a list of datasets or transforms
-_ATTRIBUTES = 256
 _SCALAR_IDS = frozenset(map(id, SCALARS))  # not every class can be hashed
 
 
@@ -33,7 +32,7 @@ def _named_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{path}.{name}", part) for name, part in attributes(value).items())
         for base in kind.__mro__[:-1]:
             if package_of(base.__module__) not in ("torch", "typing", "collections", "abc"):
-                for name, part in list(islice(vars(base).items(), _ATTRIBUTES)):
+                for name, part in list(islice(vars(base).items(), MOST_ATTRIBUTES)):
                     if name in ENTRY_POINTS or not (type(part) is FunctionType or name.startswith("_")):
                         yield f"{path}.{name}", part
 

@@ -54,10 +54,8 @@ def _prepare_data_loader(theirs: Any, dataloader: Any, *arguments: Any, **keywor
     call = inspect.signature(theirs).bind(dataloader, *arguments, **keywords)
     stateful = call.arguments.pop("use_stateful_dataloader", False)
     prepared = theirs(*call.args, **call.kwargs)
-    if not Known.WRAPPER.includes(prepared) and not dataloader._loaderpool.our_options_in_use(
-        dataloader
-    ):  # as under XLA
-        return theirs(dataloader, *arguments, **keywords)
+    if not Known.WRAPPER.includes(prepared) and not dataloader._loaderpool.our_options_in_use(dataloader):
+        return theirs(dataloader, *arguments, **keywords)  # as under XLA
     # Accelerate 1.0 doesn't know in_order.
     adopt_base(
         prepared, vars(prepared).get("base_dataloader"), options_of(dataloader) | {"in_order": dataloader.in_order}

@@ -200,9 +200,8 @@ def _go_on(loop: Any, run: _Run, fetcher: Any) -> None:
     run.trail, fetcher.fetched = {done: run.trail[0]} if run.trail else {}, fetcher.fetched + done
     first, *others = all_loaders(loop)
     if run.continues and not others and (loaded := first._loaderpool.tracker.counter.next.resumed) is not None:
-        left = first._loaderpool.plan(first).source.batches_left(
-            loaded
-        )  # the batch size or the number of ranks may be another
+        # The batch size or the number of ranks may be another.
+        left = first._loaderpool.plan(first).source.batches_left(loaded)
         if left:
             leave_batches(loop, left)
 
