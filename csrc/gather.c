@@ -1,9 +1,13 @@
 #include "gather.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+#include "convert.h"
 
 #define AHEAD 12        /* rows */
 #define AHEAD_BYTES 256 /* of each; the hardware follows a longer row by itself */
+#define AT_ONCE 16384   /* bytes that are gathered and then cast, while they are in the nearest cache */
 
 static inline void gather_runs(char *to, const char *from, int64_t stride, const int64_t *rows, int64_t count,
                                size_t run) {
@@ -35,6 +39,23 @@ void lp_gather(char *to, const lp_view *column, const int64_t *rows, int64_t cou
     case 8: gather_runs(to, column->data, stride, rows, count, 8); break;
     default: gather_runs(to, column->data, stride, rows, count, (size_t)run);
     }
+}
+
+bool lp_gather_as(char *to, int to_type, int64_t to_row, const lp_view *column, int from_type, const int64_t *rows,
+                  int64_t count) {
+    int64_t items = 1;
+    for (int axis = 1; axis < column->ndim; axis++)
+        items *= column->shape[axis];
+    const int64_t run = items * column->itemsize, most = run < AT_ONCE ? AT_ONCE / run : 1;
+    char *between = malloc((size_t)(most * run));
+    bool fits = between != NULL;
+    for (int64_t done = 0; fits && done < count; done += most) {
+        const int64_t step = count - done < most ? count - done : most;
+        lp_gather(between, column, rows + done, step, 0);
+        fits = lp_convert(to + done * to_row, to_type, between, from_type, step * items);
+    }
+    free(between);
+    return fits;
 }
 
 void lp_look_up(int64_t *indices, int64_t count, const char *table, int64_t stride) {

@@ -115,22 +115,32 @@ static bool runs_to_its_end(const uint8_t *at, const uint8_t *end) {
     return false;
 }
 
-static bool decode(void *argument) {
-    job *job = argument;
+static bool start(job *job, bool takes_several_scans) {
     const lp_jpeg *library = job->library;
     decoder *self = &job->decoder;
-    lp_pixels *pixels = job->pixels;
     library->mem_src(self, job->file, job->size);
     library->read_header(self, true);
     if ((int)self->width != job->width || (int)self->height != job->height || self->colour_space < GREY ||
         self->colour_space > YCBCR || self->coding[library->version >= 80 ? 2 : 1])
         return false;
-    /* Several scans are all read at the start. The smoothing of unfinished ones looks far beyond a crop. */
-    const bool whole = library->has_multiple_scans(self);
-    if (!whole && !runs_to_its_end(self->source->next, job->file + job->size))
+    if (library->has_multiple_scans(self) ? !takes_several_scans : !runs_to_its_end(self->source->next, job->file + job->size))
         return false;
     self->out_colour_space = RGBX;
     library->start_decompress(self);
+    return true;
+}
+
+static bool examine(void *argument) { return start(argument, false); }
+
+static bool decode(void *argument) {
+    job *job = argument;
+    const lp_jpeg *library = job->library;
+    decoder *self = &job->decoder;
+    lp_pixels *pixels = job->pixels;
+    if (!start(job, true))
+        return false;
+    /* Several scans have all been read. The smoothing of unfinished ones looks far beyond a crop. */
+    const bool whole = library->has_multiple_scans(self);
 
     /* Upsampling a colour channel takes a neighbour on either side. */
     int begin = pixels->left - 1, end = pixels->left + pixels->width + 1;
@@ -158,6 +168,10 @@ static bool decode(void *argument) {
             return false;
     }
     return true;
+}
+
+bool lp_is_sound_jpeg(const lp_jpeg *library, const uint8_t *file, size_t size, int width, int height) {
+    return guarded(&(job){.library = library, .file = file, .size = size, .width = width, .height = height}, examine);
 }
 
 void *lp_decode_jpeg(const lp_jpeg *library, const uint8_t *file, size_t size, int width, int height, lp_pixels *pixels) {

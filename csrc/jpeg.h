@@ -16,4 +16,7 @@ lp_jpeg *lp_find_jpeg(const char *path);
    bytes. Returns the memory, to be freed with free(), or NULL if anything at all is unusual about the file. */
 void *lp_decode_jpeg(const lp_jpeg *library, const uint8_t *file, size_t size, int width, int height, lp_pixels *pixels);
 
+/* Whether it has one scan, and nothing in it makes Pillow raise. That is far quicker to tell than to decode it. */
+bool lp_is_sound_jpeg(const lp_jpeg *library, const uint8_t *file, size_t size, int width, int height);
+
 #endif

@@ -48,6 +48,33 @@ INLINE void write_sized(const lp_view *to, const lp_pixels *from, const lp_selec
         write_all(to, from, selection, table, size, 1);
 }
 
+void lp_pack_pixels(uint8_t *to, int width, int height, const lp_pixels *from, const lp_selection *selection) {
+    const uint8_t fill[4] = {selection->fill[0], selection->fill[1], selection->fill[2], 255}, last[4] = {0, 0, 0, 255};
+    const int64_t pixel = from->pixel, channel = from->channel, left = from->left;
+    /* Up to this column, a pixel can be read as one word. */
+    const int64_t words_end = from->is_packed ? left + from->width : left + (pixel == 3 && channel == 1) * (from->width - 1);
+    const int *columns = selection->columns;
+    uint32_t opaque, word;
+    memcpy(&opaque, last, 4);
+    for (int y = 0; y < height; y++) {
+        const int row = selection->rows[y];
+        const uint8_t *line = row == LP_FILL ? NULL : from->data + (row - from->top) * from->row;
+        for (int x = 0; x < width; x++, to += 4) {
+            const int column = columns[x];
+            if (__builtin_expect(!line || column == LP_FILL, 0)) {
+                memcpy(to, fill, 4);
+            } else if (column < words_end) {
+                memcpy(&word, line + (column - left) * pixel, 4);
+                word |= opaque;
+                memcpy(to, &word, 4);
+            } else {
+                const uint8_t *in = line + (column - left) * pixel;
+                to[0] = in[0], to[1] = in[channel], to[2] = in[2 * channel], to[3] = 255;
+            }
+        }
+    }
+}
+
 void lp_write_pixels(const lp_view *to, const lp_pixels *from, const lp_selection *selection, const char *table,
                      int64_t batch_bytes, bool vectors) {
     if (vectors && table && lp_write_pixels_avx2(to, from, selection, table, batch_bytes >= LP_UNCACHED_BATCH))

@@ -27,6 +27,9 @@ typedef struct {
 void lp_write_pixels(const lp_view *to, const lp_pixels *from, const lp_selection *selection, const char *table,
                      int64_t batch_bytes, bool vectors);
 
+/* The same for a result of `width` by `height` pixels of four bytes, as Pillow keeps them. */
+void lp_pack_pixels(uint8_t *to, int width, int height, const lp_pixels *from, const lp_selection *selection);
+
 bool lp_has_vectors(void);
 
 /* The same, for the usual case only: planes of 4-byte items from a run of 4-byte pixels. False for any other. */

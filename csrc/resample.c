@@ -23,7 +23,37 @@ static window window_of(int result, double scale, double radius, int inputs) {
     return (window){centre, begin < 0 ? 0 : begin, end > inputs ? inputs : end};
 }
 
-int lp_weigh(lp_weights *weights, int filter, int inputs, int outputs, int offset, int count) {
+/* One result's weights, which add up to 1. Returns the largest. */
+static double share_out(double *shares, int filter, window w, double inverse) {
+    double sum = 0, largest = 0;
+    for (int i = 0; i < w.end - w.begin; i++)
+        sum += shares[i] = kernel(filter, (w.begin + i - w.centre + 0.5) * inverse);
+    for (int i = 0; i < w.end - w.begin; i++) {
+        shares[i] = sum ? shares[i] / sum : shares[i];
+        largest = shares[i] > largest ? shares[i] : largest;
+    }
+    return largest;
+}
+
+static bool is_halfway(double value) { return fabs(fabs(value - (int)value) - 0.5) < 1e-6; }
+
+/* 0 if it is unsure. */
+static int bits_like_torch(double *shares, int filter, double scale, double radius, double inverse, int inputs,
+                           int outputs) {
+    double largest = 0;
+    for (int i = 0; i < outputs; i++) {
+        double share = share_out(shares, filter, window_of(i, scale, radius, inputs), inverse);
+        largest = share > largest ? share : largest;
+    }
+    for (int bits = 0; bits < LP_WEIGHT_BITS; bits++) {
+        double excess = largest * (2 << bits) - (INT16_MAX + 0.5);
+        if (excess > -1e-6)
+            return excess > 1e-6 ? bits : 0;
+    }
+    return LP_WEIGHT_BITS;
+}
+
+int lp_weigh(lp_weights *weights, int filter, bool like_torch, int inputs, int outputs, int offset, int count) {
     *weights = (lp_weights){.count = count, .begin = offset, .end = offset + count};
     if (inputs == outputs)
         return 0;
@@ -40,29 +70,30 @@ int lp_weigh(lp_weights *weights, int filter, int inputs, int outputs, int offse
     weights->taps = taps += taps % 2 && taps < end - begin;
     weights->first = malloc(count * sizeof(int));
     weights->low = calloc((size_t)count * taps, 2 * sizeof(int16_t));
-    double *exact = malloc(taps * sizeof(double));
-    if (!weights->first || !weights->low || !exact) {
-        free(exact);
+    double *shares = malloc((size_t)(2 * radius + 3) * sizeof(double));
+    if (!weights->first || !weights->low || !shares) {
+        free(shares);
         return -1;
     }
     weights->high = weights->low + (size_t)count * taps;
+    const int bits = like_torch ? bits_like_torch(shares, filter, scale, radius, inverse, inputs, outputs) : LP_WEIGHT_BITS;
+    bool unsure = !bits;
     for (int i = 0; i < count; i++) {
         window w = window_of(offset + i, scale, radius, inputs);
         int first = w.begin + taps > end ? end - taps : w.begin;
-        double sum = 0;
-        for (int input = w.begin; input < w.end; input++)
-            sum += exact[input - w.begin] = kernel(filter, (input - w.centre + 0.5) * inverse);
+        share_out(shares, filter, w, inverse);
         for (int input = w.begin; input < w.end; input++) {
-            double share = (sum ? exact[input - w.begin] / sum : exact[input - w.begin]) * (1 << LP_WEIGHT_BITS);
-            int weight = (int)(share < 0 ? share - 0.5 : share + 0.5);
+            double share = shares[input - w.begin] * (1 << bits);
+            int weight = (int)(share < 0 ? share - 0.5 : share + 0.5) * (1 << (LP_WEIGHT_BITS - bits));
+            unsure |= like_torch && is_halfway(share);
             size_t at = (size_t)i * taps + input - first;
             weights->low[at] = weight & ((1 << LP_LOW_BITS) - 1);
             weights->high[at] = weight >> LP_LOW_BITS;
         }
         weights->first[i] = first - begin;
     }
-    free(exact);
-    return 0;
+    free(shares);
+    return unsure ? LP_UNSURE : 0;
 }
 
 void lp_free_weights(lp_weights *weights) {

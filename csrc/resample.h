@@ -1,5 +1,5 @@
-/* Antialiased resizing of pixels of four bytes, with the same bits as Pillow. Nothing here needs the GIL or keeps a
-   state. Failures are a lack of memory, and return -1. */
+/* Antialiased resizing of pixels of four bytes, with the same bits as Pillow or torch. Nothing here needs the GIL or
+   keeps a state. Failures are a lack of memory, and return -1. */
 #ifndef LP_RESAMPLE_H
 #define LP_RESAMPLE_H
 
@@ -10,6 +10,7 @@
 
 enum { LP_BILINEAR = 2, LP_BICUBIC = 3 }; /* Pillow's numbers */
 
+#define LP_UNSURE 1
 #define LP_WEIGHT_BITS 22
 #define LP_LOW_BITS 11
 
@@ -22,8 +23,11 @@ typedef struct {
     int16_t *low, *high;
 } lp_weights;
 
-/* For the results from `offset` on, where `inputs` pixels are resized to `outputs`. */
-int lp_weigh(lp_weights *weights, int filter, int inputs, int outputs, int offset, int count);
+/* For the results from `offset` on, where `inputs` pixels are resized to `outputs`.
+
+   `like_torch` gives the weights that torch uses for bytes: of as many bits as let the axis's largest fit an int16. Where
+   one lies halfway between two, it depends on how torch was compiled, and the result is LP_UNSURE. */
+int lp_weigh(lp_weights *weights, int filter, bool like_torch, int inputs, int outputs, int offset, int count);
 void lp_free_weights(lp_weights *weights);
 
 /* `from` starts at each axis's `begin`. Each pass rounds to bytes, so their order matters. */

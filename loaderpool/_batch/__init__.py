@@ -15,6 +15,5 @@ from .exceptions import PackedError
 from .plain_data import dump_plain
 from .reuse import CarefulGatherer, Reuse
 from .shared_list import SharedList, classes_of_items, reduce_to_buffer
-from .shortcuts import choose_shortcut
 from .slab_allocator import SlabAllocator
 from .slab_cache import SlabCache, WorkerSlabs, descriptor_allowance, forget_slabs

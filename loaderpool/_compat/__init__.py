@@ -13,7 +13,6 @@ from .frameworks import (
     Parts,
     Shortcut,
     Stacking,
-    Substitute,
     TableOf,
     framework,
     load_framework,
@@ -21,7 +20,8 @@ from .frameworks import (
 )
 from .imports import import_watch, watch_import
 from .launchers import LAUNCHERS, SRUN
-from .libraries import FLAGS, KEEP_DRAWS, Known, package_of, parts_of_frame
+from .libraries import FLAGS, KEEP_DRAWS, Known, blocks_of_frame, package_of, parts_of_frame
 from .mappings import SharedMappings
 from .sample_files import file_noted, note_file
+from .unpatched import Originals, Watch, hook, is_defined_as, is_from_package, is_unpatched, resolve, unhooked
 from .weak import WeakBag

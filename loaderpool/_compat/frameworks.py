@@ -53,7 +53,7 @@ class TableOf(NamedTuple):
     """A dataset whose samples are rows."""
 
     table: Table
-    keys: tuple[str, ...] | None  # of a sample that is a dict; () for a tuple, and None for a bare row
+    form: Any  # of a batch: None for a leaf, a list of forms, a dict's keys and forms as pairs, or ... for all leaves
     name: str
 
 
@@ -64,35 +64,30 @@ class Parts(NamedTuple):
     join: Callable[[Iterator[Any]], Any]  # makes a sample from one value of each
 
 
-class Shortcut(ABC):
-    """A faster way to a dataset's default-collated batches. It calls none of the user's code, and draws nothing."""
+class Shortcut:
+    """A faster way to what a dataset gives, with the same draws and errors: to whole batches, or to its samples."""
 
-    name: str
+    name: str | None = None  # for the stats, if it is of use
+    hint: str | None = None  # what it leaves slow, and what to change
+    differs = False  # it has checked itself, and stood down
 
-    @abstractmethod
-    def make(self, indices: Any, reserve: Any) -> Any:
-        """None leaves this batch to the ordinary way, and so does an exception."""
+    def batch(self, indices: Any, reserve: Any) -> Any:
+        """Collated by default, without the user's code or a draw. None or an error leaves it to the ordinary way."""
+        return None
 
     def comparable(self, batch: Any) -> Any:
         """What can be pickled of a batch, to compare it with the ordinary way's."""
         return batch
 
+    def samples(self, indices: Sequence[Any], before_sample: Callable[[int], None]) -> Any:
+        """Begins a batch that is made the ordinary way. Returns what to index in the dataset's place, or None.
 
-class Substitute(ABC):
-    """A faster way to a dataset's samples, one at a time, with the same draws and errors."""
+        It may try some of these samples, each after it has passed their offset to `before_sample`.
+        """
+        return None
 
-    name: str
-
-    @abstractmethod
-    def start_batch(self) -> None:
-        """The program has run since the last batch, and may have patched what this stands in for."""
-
-    @abstractmethod
-    def __getitem__(self, index: Any) -> Any: ...
-
-    @abstractmethod
-    def agrees(self, index: Any) -> bool | None:
-        """Makes the sample both ways, without the user's code or a draw. None if it takes the ordinary way anyhow."""
+    def close(self) -> None:
+        pass
 
 
 class Framework:
@@ -140,8 +135,12 @@ class Framework:
         """Whether nothing but this object leads to its memory."""
         return False
 
-    def table_of(self, dataset: Any, inner: Callable[[Any], TableOf | None]) -> TableOf | None:
-        """`inner` answers the same for the datasets that it wraps."""
+    def defaults(self) -> Any:
+        """All that decides what becomes of a number in a new tensor. None under a mode, which may do anything."""
+        return ()
+
+    def table_of(self, dataset: Any, index: Any, inner: Callable[[Any, Any], TableOf]) -> TableOf | None:
+        """For the library's own classes. `inner` answers for a dataset that they wrap, and one of its indices."""
         return None
 
     def parts(self, dataset: Any) -> Parts | None:
@@ -156,20 +155,20 @@ class Framework:
         """The path of the sample that failed with `error`, or None. It may raise."""
         return None
 
-    def shortcut(self, dataset: Any) -> Shortcut | None:
-        """For a dataset that is no table."""
+    def selected_rows(self, dataset: Any) -> Shortcut | None:
+        """For a table whose rows can't be copied as plain memory."""
         return None
 
     def shortcut_for_keys(self, dataset: Any, collate_fn: Any) -> Shortcut | None:
-        """Without batching. Its `make` gets a key, which may hold many indices."""
+        """Without batching. Its `batch` gets a key, which may hold many indices."""
         return None
 
-    def substitute(self, dataset: Any, indices: Sequence[Any], defer: bool) -> Substitute | None:
-        """If it has one for any of these samples. With `defer` their leaves may be Deferred."""
+    def image_shortcut(self, dataset: Any, defer: bool, in_worker: bool) -> Shortcut | None:
+        """`dataset` is None if only itself may be asked for samples. With `defer` their leaves may be Deferred."""
         return None
 
-    def index_blocks(self, sampler: Any) -> Iterator[Any] | None:
-        """What iterating the sampler gives, as int64 arrays."""
+    def index_blocks(self, sampler: Any, batch_size: int) -> Iterator[Any] | None:
+        """What iterating the sampler gives, as int64 arrays or Indices."""
         return None
 
     def index_lists(self, sampler: Any) -> Iterator[list[int]] | None:

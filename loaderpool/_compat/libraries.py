@@ -52,6 +52,11 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def blocks_of_frame(frame: Any) -> list[tuple[Any, Any]]:
+    """The arrays of a pandas DataFrame or Series, each with the positions of the columns that are its rows."""
+    return [(block.values, block.mgr_locs if frame.ndim == 2 else [0]) for block in frame._mgr.blocks]
+
+
 def parts_of_frame(frame: Any) -> dict[str, Any]:
     """What holds the values of a pandas DataFrame or Series. Its public ways make copies, and fill caches."""
     manager = frame._mgr

@@ -5,13 +5,19 @@ from loaderpool._native.memory import Region
 
 class Table: ...
 
+class Source(Table): ...
+
 @final
-class Columns(Table):
+class Evaluated(Source):
+    def __init__(self, read: Callable[[Any], Sequence[tuple[Any, Any, Any]]]) -> None: ...
+
+@final
+class Columns(Source):
     def __init__(self, read: Callable[[], Sequence[Any]]) -> None: ...
 
 @final
 class Selection(Table):
-    def __init__(self, read: Callable[[], Any], inner: Table) -> None: ...
+    def __init__(self, read: Callable[[], Any], inner: Table, kind: int) -> None: ...
 
 @final
 class Concatenation(Table):

@@ -128,7 +128,8 @@ class SamplerCursor(Cursor):
 
     def _start_reading(self) -> IndexReader:
         inputs, by_index = self._inputs, self._inputs.grouper is not None or not self._inputs.batched
-        blocks = framework().index_blocks(inputs.sampler) if by_index and inputs.options.shortcuts else None
+        size = inputs.options.batch_size or 1
+        blocks = framework().index_blocks(inputs.sampler, size) if by_index and inputs.options.shortcuts else None
         lists = framework().index_lists(inputs.sampler) if not inputs.batched and inputs.options.shortcuts else None
         items = blocks or lists or self.items()
         inert = type(items) in _INERT or ((blocks or lists) is not None and not self._samplers.generators)

@@ -32,6 +32,8 @@ class Stats:
         skipped: The indices that were left out.
         shared_bytes: The size of the loader's shared memory.
         shortcut: A line that names the faster way in which the batches were made, or None.
+        shortcut_hint: A line that names the step or the line of code which keeps them from being made faster, and
+            what to change, or None.
     """
 
     __module__ = "loaderpool"
@@ -46,6 +48,7 @@ class Stats:
     skipped: tuple[Any, ...]
     shared_bytes: int
     shortcut: str | None = None
+    shortcut_hint: str | None = None
     _split: tuple[float, ...] = ()  # of the workers' time: fetching, collating, handing over
     _copy_wait: float | None = None
     _remarks: tuple[tuple[str, str], ...] = ()  # further rows of the table
@@ -75,6 +78,7 @@ class Stats:
             "wait for copies": self._copy_wait is not None and f"{self._copy_wait:.3f} s",
             "workers busy": workers,
             "shortcut": self.shortcut,
+            "left slow" if self.shortcut else "no shortcut": self.shortcut_hint,
             **dict(self._remarks),
             "slowest samples": ", ".join(f"{show(i)} ({s * 1e3:.3g} ms)" for i, s in self.slowest[:3]) or "none timed",
             "restarts": str(self.restarts),
@@ -124,6 +128,7 @@ class Counters:
         self._samplers = [type(each).__name__ for each in source.samplers.foreign] if source else []
         self._slowest: list[tuple[Any, float]] = []
         self._shortcut: str | None = None
+        self._shortcut_hint: str | None = None
         self._other_threads = 0.0
 
     def note(self, notes: Notes, names: Sequence[Any] | None) -> None:
@@ -132,7 +137,8 @@ class Counters:
             with ignoring(Exception):  # the user's code may have changed the names, and a figure is worth no batch
                 slow = [(i if names is None else names[i], seconds) for seconds, i in notes.slow]
                 self._slowest = sorted(self._slowest + slow, key=itemgetter(1), reverse=True)[: Notes.SLOWEST_KEPT]
-        self._shortcut = notes.shortcut or self._shortcut
+        if notes.shortcut and (notes.shortcut[0] or not self._shortcut):
+            self._shortcut, self._shortcut_hint = notes.shortcut
         self._other_threads += notes.other_threads
 
     def note_length(self, epoch: OpenEpoch, length_was_asked: bool) -> None:
@@ -181,6 +187,7 @@ class Counters:
             skipped=tuple(self.skipped),
             shared_bytes=shared_bytes,
             shortcut=self._shortcut,
+            shortcut_hint=self._shortcut_hint,
             _split=tuple(ns / busy for ns in split) if busy else (),
             _copy_wait=None if self.transfer is None else self.transfer.seconds_waited,
             _remarks=tuple(self.remarks.items()),

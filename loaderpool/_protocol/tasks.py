@@ -118,7 +118,7 @@ class Notes:
     drew_from: str | None = None  # in a replay, a generator that the dataset owns
     unasked: UnsplitEvidence | None = None
     has_asked: bool = False  # for the first time, in this batch
-    shortcut: str | None = None  # the name of the one that is in use
+    shortcut: tuple[str | None, str | None] | None = None  # the name of the one that is in use, and a hint
     other_threads: float = 0.0  # CPU seconds, since the last such note, of threads that libraries have started
     mark: Mark | None = None  # of its stream, without the failures, if more has changed than the count of batches
     failures: list[tuple[int, int, int]] = field(default_factory=list)  # those of the mark that are new or changed

@@ -8,6 +8,6 @@ cdef class Fetcher:
     cdef readonly Board board
     cdef readonly Lane lane
     cdef readonly object spec, reserve, seeds, options, collator, worker_key
-    cdef public object names, seeder, notes
+    cdef public object names, seeder, notes, shortcut
     cdef public int64_t samples, passes
     cdef object __weakref__, _worker_rng, _slowest

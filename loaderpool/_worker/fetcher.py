@@ -17,6 +17,7 @@ from loaderpool._protocol import EpochStart, Notes, Phase, RngHandoff, Task, Wor
 from loaderpool._random import OwnedGenerators, Seeder, generators
 
 from . import connections
+from .shortcut import CheckedShortcut
 
 FETCH, COLLATE = int(Phase.FETCH), int(Phase.COLLATE)  # an enum's members are slow to look up
 _NO_DEBUGGER = (
@@ -44,6 +45,7 @@ class Fetcher:
         self.passes = 0  # over a stream, with the same seeds
         self._worker_rng: np.random.Generator | None = None
         self.seeder = Seeder()
+        self.shortcut: CheckedShortcut | None = None
         # These describe the latest batch.
         self.samples = 0
         self.notes: Notes | None = None
@@ -57,6 +59,17 @@ class Fetcher:
         self.collator = Collator(spec.options.collate_fn, spec.batched, start.seeds.repeatable, self.reserve)
         self._slowest = [0.0] * Notes.SLOWEST_KEPT
         self.lane.slow_from = 0.0
+
+    def find_shortcuts(self, dataset: Any) -> None:
+        """For this epoch. `dataset` is None for a stream."""
+        self.drop_shortcut()
+        if self.options.shortcuts:
+            self.shortcut = CheckedShortcut(dataset, self.options, self.collator, self.reserve)
+
+    def drop_shortcut(self) -> None:
+        shortcut, self.shortcut = self.shortcut, None
+        if shortcut is not None:
+            shortcut.close()
 
     def load(self, task: Task, indices: Any) -> Any:
         """The task's batch."""

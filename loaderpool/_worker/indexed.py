@@ -25,7 +25,6 @@ from loaderpool._random import OwnedGenerators, generators
 
 from .fetcher import COLLATE, FETCH, Fetcher
 from .reseeding import Reseeder
-from .shortcut import CheckedShortcut, choose_substitute
 from .threads import FetchThreads
 from .wrappers import batched_getter
 
@@ -46,6 +45,7 @@ class IndexedFetcher(Fetcher):
         self._reseeder: Reseeder | None = None
         self._first_batch: Sequence[Any] | None = None  # the indices of the first that it has ever made
         self._first_number = 0
+        self._tried: Task | None = None  # the shortcut has just left it
 
     def begin(self, start: EpochStart) -> None:
         super().begin(start)
@@ -61,9 +61,9 @@ class IndexedFetcher(Fetcher):
         self._is_plain = not (
             self._may_skip or self._getitems or self._has_parts or self.options.threads_per_worker > 1
         )
-        self._shortcut = CheckedShortcut.choose(self._dataset, self.options, self.collator, self.reserve)
+        self.find_shortcuts(self._dataset)
         self._samples = self._dataset  # or what stands in for it
-        self._may_substitute, self._by_place = self.options.shortcuts and self._getitems is None, self.names_are_places
+        self._by_place = self.names_are_places
         self.seeder, self._reseeds = start.seeds.for_batches(self.spec.roots), start.seeds.repeatable
         self._loads = 0  # batches of this epoch that were made without the shortcut
         self._replays = start.replays
@@ -82,8 +82,19 @@ class IndexedFetcher(Fetcher):
     # The path of every batch.
 
     def load(self, task: Task, indices: Any) -> Any:
-        if (batch := self._try_shortcut(task, indices)) is not None:
+        tried, self._tried = self._tried, None
+        if task is not tried and (batch := self._try_shortcut(task, indices)) is not None:
             return batch
+        if (shortcut := self.shortcut) is None:
+            return self._load_samples(task, indices)
+        try:
+            return self._load_samples(task, indices)
+        finally:
+            shortcut.tell(self.note)
+            if shortcut.is_idle:
+                self.shortcut, self._samples = None, self._dataset
+
+    def _load_samples(self, task: Task, indices: Any) -> Any:
         self._loads += 1
         if self._loads == 2 and self._replays:
             return self._load_watching_generators(task, indices)
@@ -97,18 +108,20 @@ class IndexedFetcher(Fetcher):
             self._first_number, self._first_batch = task.number, () if self._by_place else listed
         if self._minds_ranks:
             return self._load_among_ranks(task, indices, listed)
-        if self._is_plain and listed and not (task.one_by_one or task.omit or self._may_substitute):
+        if self._is_plain and listed and not (task.one_by_one or task.omit or self.shortcut):
             return self._make_plainly(listed)
         return self._load_with_care(task, indices, listed)
 
     def load_by_shortcut(self, task: Task, indices: Any) -> Any:
-        return self._try_shortcut(task, indices)
+        if (batch := self._try_shortcut(task, indices)) is None:
+            self._tried = task
+        return batch
 
     def _try_shortcut(self, task: Task, indices: Any) -> Any:
-        if self._shortcut is None or task.one_by_one or task.omit:
+        if self.shortcut is None or task.one_by_one or task.omit:
             return None
         started = perf_counter()
-        if (batch := self._shortcut.make(indices, self.note)) is not None:
+        if (batch := self.shortcut.batch(indices, self.note)) is not None:
             self.names = indices if self._batched else [indices]
             self.samples = len(self.names)
             self.lane.fetching += perf_counter() - started
@@ -219,8 +232,9 @@ class IndexedFetcher(Fetcher):
         omit = {*(task.omit or ())}
         if task.one_by_one:
             omit |= self._find_failing(listed, omit)
-        elif self._may_substitute and not omit:
-            self._try_substitute(listed)
+        elif self.shortcut is not None and not omit:
+            found = self.shortcut.samples(listed, self._before_sample, self._getitems is None)
+            self._samples = self._dataset if found is None else found
         try:
             return self._attempt(indices, listed, omit)
         except Exception as error:
@@ -252,24 +266,13 @@ class IndexedFetcher(Fetcher):
     def _load_watching_generators(self, task: Task, indices: Any) -> Any:
         """A replay's second batch. A generator that is seeded for each sample ends where it ended after the first."""
         owned = OwnedGenerators(self.spec.roots)
-        states, batch = owned.states(), self.load(task, indices)
+        states, batch = owned.states(), self._load_samples(task, indices)
         self.note().drew_from = next(iter(owned.moved_since(states)), None)
         return batch
 
-    def _try_substitute(self, listed: list[Any]) -> None:
-        def before_sample(offset: int) -> None:
-            self.board.enter(FETCH)
-            self.lane.offset = offset
-
-        if self._samples is not self._dataset:
-            self._samples.start_batch()
-            return
-        self._may_substitute = False
-        # Only the stacker can be given a Deferred, and threads had better do their own writing.
-        stacks = self.collator.stacking is not None and not self.collator.is_customised(())
-        defer = stacks and self.options.threads_per_worker == 1
-        if (found := choose_substitute(self._dataset, listed, defer, before_sample, self.note)) is not None:
-            self._samples, self._may_substitute = found, True  # so that each batch comes here
+    def _before_sample(self, offset: int) -> None:
+        self.board.enter(FETCH)
+        self.lane.offset = offset
 
     def _attempt(self, indices: Any, listed: list[Any], omit: Collection[int]) -> Any:
         """Returns None, with no samples, if all were left out."""
@@ -360,8 +363,7 @@ class IndexedFetcher(Fetcher):
         return self._may_skip and isinstance(error, Exception) and (in_worker or not from_signal_handler(error))
 
     def _skip_or_raise(self, offset: int, error: BaseException) -> None:
-        self.board.enter(FETCH)
-        self.lane.offset = offset
+        self._before_sample(offset)
         if not self._may_blame(error):
             raise error
         self.note().skipped[offset] = self.annotate(error)
@@ -377,8 +379,7 @@ class IndexedFetcher(Fetcher):
             if offset in omit:
                 continue
             try:
-                self.board.enter(FETCH)
-                self.lane.offset = offset
+                self._before_sample(offset)
                 samples = self._getitems([index]) if self._getitems else [self._dataset[index]]
                 self.board.enter(COLLATE)
                 self.options.collate_fn(samples if self.spec.batched else samples[0])

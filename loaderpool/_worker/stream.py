@@ -43,6 +43,8 @@ class StreamFetcher(Fetcher):
         self.seeder = start.seeds.for_stream(self.stream_number(), self.spec.roots)
         if mark.ended:
             return
+        if self.reserve is not None:
+            self.find_shortcuts(None)
         self._count_readers(1 if start.reads_alone else self.options.num_workers, is_at_start=not mark.batches)
         self.board.enter(FETCH)
         self._is_repeating = True
@@ -122,6 +124,8 @@ class StreamFetcher(Fetcher):
             self.note().anew, cursor.anew, cursor.warnings = cursor.anew, None, []
         if is_live := self.reserve is None and cursor.stateful:
             self.note().live = cursor
+        if (shortcut := self.shortcut) is not None:
+            shortcut.samples((), lambda offset: None, False)
         builder = self._builder()
         evidence = self._evidence if self._evidence and self._evidence.is_comparing and not worker_info.asked else None
         try:
@@ -149,6 +153,9 @@ class StreamFetcher(Fetcher):
             self._note_failure(cursor)
             raise
         finally:
+            if shortcut is not None:
+                shortcut.tell(self.note)
+                self.shortcut = None if shortcut.is_idle else shortcut
             if self._evidence is not None and worker_info.asked:
                 self._evidence, self.note().has_asked = None, True
             if cursor.changed:

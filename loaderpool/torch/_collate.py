@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_convert
 
 from . import _private
-from ._unpatched import is_defined_as
+from loaderpool._compat import is_defined_as
 
 # The functions that torch ships in `default_collate_fn_map`, by name.
 _SHIPPED = {

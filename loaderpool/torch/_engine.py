@@ -18,7 +18,7 @@ from ._device import make_transfer, needs_pinning
 from ._pinning import pinning_for, pinning_stages
 from ._repeated_order import OrderWatch
 from ._stock import ResumedTorchRng, StockRandomness
-from ._unpatched import is_unpatched
+from loaderpool._compat import is_unpatched
 
 MORE_OPTIONS = "shard", "device", "cluster"  # ours, beside those of Options
 _SHUFFLES = {RandomSampler: "shuffled", SequentialSampler: "sequential"}

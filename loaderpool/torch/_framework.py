@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed
+from torch.overrides import has_torch_function
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, TensorDataset, default_collate, default_convert
 
 from loaderpool._compat import Access, Framework, Generator, Shortcut, Stacking
 
-from . import _collate, _private, _sample_files, _samplers, _shared_tensors, _shortcuts, _tensors, _wrappers
+from . import _collate, _private, _sample_files, _samplers, _shared_tensors, _blocks, _tables, _tensors, _wrappers
 from ._generators import TorchGenerator, access_to
+from ._images.shortcut import image_shortcut
 from ._selected_rows import RowsByKey, RowsInGraph, is_in_graph
 
 
@@ -23,10 +25,11 @@ class TorchFramework(Framework):
     only_draws = staticmethod(_samplers.only_draws)
     rank_in = staticmethod(_samplers.rank_in)
     shared_memory = staticmethod(_shared_tensors.shared_files)
-    index_blocks = staticmethod(_shortcuts.index_blocks)
-    index_lists = staticmethod(_shortcuts.index_lists)
-    substitute = staticmethod(_shortcuts.substitute)
-    table_of = staticmethod(_shortcuts.table_of)
+    index_blocks = staticmethod(_blocks.index_blocks)
+    index_lists = staticmethod(_blocks.index_lists)
+    selected_rows = staticmethod(RowsInGraph.of)
+    image_shortcut = staticmethod(image_shortcut)
+    table_of = staticmethod(_tables.table_of)
     bytes_of = staticmethod(_tensors.bytes_of)
     bytes_to_send = staticmethod(_tensors.bytes_to_send)
     is_private = staticmethod(_tensors.is_private)
@@ -39,6 +42,7 @@ class TorchFramework(Framework):
 
     def __init__(self) -> None:
         _tensors.describe_to_core()
+        self._any_tensor = (torch.empty(0, device="cpu"),)
         self._generators = {"torch": access_to(torch.default_generator)}
 
     def is_stream(self, dataset: Any) -> bool:
@@ -79,8 +83,8 @@ class TorchFramework(Framework):
     def private_copy(self, tensor: Any) -> Any:
         return tensor if _shared_tensors.was_shared_by_user(tensor.untyped_storage()) else _tensors.clone(tensor)
 
-    def shortcut(self, dataset: Any) -> Shortcut | None:
-        return _shortcuts.WholeColumns(dataset) if _shortcuts.WholeColumns.suits(dataset) else RowsInGraph.of(dataset)
+    def defaults(self) -> Any:
+        return None if has_torch_function(self._any_tensor) else torch.get_default_dtype()
 
     def shortcut_for_keys(self, dataset: Any, collate_fn: Any) -> Shortcut | None:
         suits = collate_fn is default_convert and type(dataset) is TensorDataset and not is_in_graph(dataset)

@@ -29,8 +29,7 @@ NAMES = {
 }
 HOOKS = "_forward_hooks", "_forward_pre_hooks"  # attributes of a module
 PYTREE = "torch.utils._pytree"  # whose functions torchvision imports
-MODULE_CALL = "_wrapped_call_impl"  # the function that is a module's `__call__`
-MODULE_CALLEE = "_call_impl"  # and the method that it calls
+MODULE_CALLEE = "_call_impl"  # the method that a module's `__call__` calls
 
 
 class Missing(AttributeError):

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ._unpatched import Locator
+from ._locator import Locator
 
 _PACKAGE = "torchvision.datasets."
 _LOADERS = "pil_loader", "accimage_loader", "default_loader"  # each takes the path first

@@ -9,7 +9,8 @@ from torch.utils.data import TensorDataset
 from loaderpool._compat import Shortcut
 from loaderpool._native.indices import as_indices
 
-from ._unpatched import Locator, Originals
+from ._locator import Locator
+from loaderpool._compat import Originals
 
 _SELECTING = Originals.listed({"torch:Tensor": "__getitem__ index_select", "torch": "stack"})
 
@@ -41,7 +42,7 @@ def _as_tensor(numbers: Any) -> torch.Tensor | None:
 class RowsByKey(_SelectedRows):
     """Without batching, for keys that are each a batch's indices."""
 
-    def make(self, indices: Any, reserve: Any) -> Any:
+    def batch(self, indices: Any, reserve: Any) -> Any:
         if type(indices) is np.ndarray and indices.dtype == np.int64:
             indices = torch.from_numpy(indices.copy())  # torch warns of one that is read-only
         rows = indices if type(indices) is torch.Tensor else _as_tensor(indices)
@@ -60,7 +61,7 @@ class RowsInGraph(_SelectedRows):
         table = Locator().locate(dataset, 0)[0]
         return cls(dataset, table) if is_in_graph(table) else None
 
-    def make(self, indices: Any, reserve: Any) -> Any:
+    def batch(self, indices: Any, reserve: Any) -> Any:
         rows = list(indices)
         if self._dataset is not self._table:
             locate = Locator().locate

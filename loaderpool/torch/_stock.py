@@ -26,7 +26,7 @@ from loaderpool._order import (
 from loaderpool._random import Seeds, generators
 
 from ._samplers import draws_from_global
-from ._unpatched import is_unpatched
+from loaderpool._compat import is_unpatched
 
 _T = TypeVar("_T")
 

@@ -7,7 +7,8 @@ from torch.utils.data import StackDataset, Subset
 
 from loaderpool._compat import Parts
 
-from ._unpatched import PLAIN_SEQUENCES, is_unpatched
+from ._locator import PLAIN_SEQUENCES
+from loaderpool._compat import is_unpatched
 
 
 def _behaves_as(dataset: Any, kind: type) -> bool:

@@ -20,7 +20,8 @@ SHARED = set(LAYERS)
 ARROWS = {package: set(LAYERS[:number]) for number, package in enumerate(LAYERS)} | {
     "_batch": SHARED,
     "_order": SHARED,
-    "_worker": {"_batch", *SHARED},
+    "_tables": {"_batch", *SHARED},
+    "_worker": {"_tables", "_batch", *SHARED},
     "_pools": {"_worker", "_batch", *SHARED},
     "_pipeline": {"_pools", "_worker", "_batch", "_order", *SHARED},
     "ray": {"_pools", "_worker", "_batch", *SHARED},

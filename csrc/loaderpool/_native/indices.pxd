@@ -1,7 +1,11 @@
 from libc.stdint cimport int64_t
 
+cdef enum:  # what each index is, for the dataset
+    PLAIN_INT, NUMPY_INT, TENSOR_INT, KINDS
+
 cdef class Indices:
     cdef readonly bytes data
+    cdef readonly int kind
     cdef int64_t *items
     cdef Py_ssize_t count
     cpdef list tolist(self)
@@ -17,3 +21,4 @@ cdef class IndexReader:
 
 cdef Indices new_indices(Py_ssize_t count)
 cpdef Indices as_indices(values)
+cdef int read_index(value, int64_t *index) noexcept

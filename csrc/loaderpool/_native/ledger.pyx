@@ -78,7 +78,7 @@ cdef class Ledger:
         cdef tuple head = <tuple>self.head
         if indices is not None and indices.count == count > 0:
             digest = (crc32(indices.data, head[2][0]), head[2][1]) if self.digests else head[2]
-            return indices.items[0] if self.sizer is None else indices, indices, head[1], self.after(count, digest)
+            return indices[0] if self.sizer is None else indices, indices, head[1], self.after(count, digest)
         if self.sizer is None and self.digests and indices is None and type(taken[0]) in (list, ndarray):
             key, digest = taken[0], extend_by_long_key(head[2], taken[0])
             if digest is not None:

@@ -53,7 +53,7 @@ cdef class Link:
         message.generation, message.number, message.place = generation, task.number, task.place
         message.one_by_one, message.wants_snapshot = task.one_by_one, task.wants_snapshot
         if type(task.indices) is Indices:
-            message.size, message.body = RAW_INDICES, (<Indices>task.indices).data
+            message.size, message.body = RAW_INDICES - (<Indices>task.indices).kind, (<Indices>task.indices).data
         elif type(task.indices) is EncodedReply:  # a Feed's items go on as the feeder packed them
             items = (<EncodedReply>task.indices).packed
             if items is None:

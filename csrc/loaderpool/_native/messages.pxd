@@ -9,7 +9,7 @@ cdef enum:  # the kinds that go to a worker. They follow the outcomes in tasks.p
 cdef enum:
     INLINE = 0  # for `slab`
     SINGLE_USE = -1
-    RAW_INDICES = -1  # for `size`
+    RAW_INDICES = -1  # for `size`, less the indices' kind
     WORDS = 13  # the numbers of a Message, which a Channel copies as one block
 
 cdef class Message:

@@ -13,7 +13,7 @@
 
 `generation` tells one epoch's tasks from another's. `trimmed` says that the worker has given up some slabs.
 
-`size` is that of the encoded indices or batch: 0 if there are none, and RAW_INDICES for plain 64-bit words. Long
+`size` is that of the encoded indices or batch: 0 if there are none, and up to RAW_INDICES for 64-bit words. Long
 indices may lie in the file of `descriptor` instead of `body`. A batch lies in `body` if `slab` is INLINE, and else in
 that slab, whose `descriptor` comes along the first time. A SINGLE_USE slab is one that the worker doesn't keep.
 """

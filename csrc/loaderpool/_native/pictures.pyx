@@ -1,6 +1,7 @@
 """An image whose crops, flips, padding and resizing are only noted, and then done at once on the pixels that matter."""
 
 cimport cython
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy, memmove
@@ -25,13 +26,20 @@ cdef extern from "pixels.h" nogil:
         uint8_t[3] fill
     void lp_write_pixels(const lp_view *to, const lp_pixels *source, const lp_selection *selection, const char *table,
                          int64_t batch_size, bint vectors)
+    void lp_pack_pixels(uint8_t *to, int width, int height, const lp_pixels *source, const lp_selection *selection)
     bint lp_has_vectors()
 
+cdef extern from "arrow_abi.h":
+    ctypedef struct lp_arrow_array:
+        int64_t length, offset, n_buffers, n_children
+        void **buffers
+        lp_arrow_array **children
+
 cdef extern from "resample.h" nogil:
-    enum: LP_BILINEAR, LP_BICUBIC
+    enum: LP_BILINEAR, LP_BICUBIC, LP_UNSURE
     ctypedef struct lp_weights:
         int count, begin, end
-    int lp_weigh(lp_weights *weights, int filter, int inputs, int outputs, int offset, int count)
+    int lp_weigh(lp_weights *weights, int filter, bint like_torch, int inputs, int outputs, int offset, int count)
     void lp_free_weights(lp_weights *weights)
     int lp_resample(uint8_t *to, const uint8_t *source, int64_t row, const lp_weights *across, const lp_weights *down,
                     bint down_first, bint vectors)
@@ -41,6 +49,7 @@ cdef extern from "jpeg.h" nogil:
     lp_jpeg *lp_find_jpeg(const char *path)
     void *lp_decode_jpeg(const lp_jpeg *library, const uint8_t *file, size_t size, int width, int height,
                          lp_pixels *pixels)
+    bint lp_is_sound_jpeg(const lp_jpeg *library, const uint8_t *file, size_t size, int width, int height)
 
 cdef enum:
     LONGEST = 1 << 24
@@ -49,6 +58,10 @@ LONGEST_SIDE = LONGEST  # beyond it, Pillow rounds a size
 
 cdef object uint8 = np.dtype(np.uint8)
 cdef bint vectors = lp_has_vectors()
+
+
+class Unsure(Exception):
+    """Only torch can tell how it rounds one of this resizing's weights."""
 
 
 def use_vectors(bint wanted):
@@ -100,6 +113,22 @@ cdef class Pixels:
         free(self.memory)
 
 
+def exported_pixels(capsule, int width, int height):
+    """The memory of an RGB image of Pillow's, from its Arrow export."""
+    cdef lp_arrow_array *array = <lp_arrow_array *>PyCapsule_GetPointer(capsule, "arrow_array")
+    check_span(0, width, LONGEST)
+    check_span(0, height, LONGEST)
+    if array.n_children != 1 or array.offset or array.length != <int64_t>width * height:
+        raise ValueError("expected a list for each pixel")
+    cdef lp_arrow_array *values = array.children[0]
+    if values.n_buffers != 2 or values.offset or values.length != 4 * array.length or values.buffers[1] == NULL:
+        raise ValueError("expected four bytes for each pixel")
+    cdef Pixels pixels = Pixels.__new__(Pixels)
+    pixels.fields = lp_pixels(<uint8_t *>values.buffers[1], <int64_t>4 * width, 4, 1, 0, 0, width, height, True)
+    pixels.owner = capsule
+    return pixels
+
+
 cdef Pixels new_pixels(int left, int top, int width, int height):
     cdef Pixels pixels = Pixels.__new__(Pixels)
     pixels.memory = allocate(<size_t>4 * width * height)
@@ -121,6 +150,10 @@ cdef class JpegLibrary:
 
     def __bool__(self):
         return self.library != NULL
+
+    def is_sound(self, bytes file not None, size):
+        """Whether it has one scan, and decoding it can't fail."""
+        return self.library != NULL and lp_is_sound_jpeg(self.library, file, len(file), size[0], size[1])
 
     def decode(self, bytes file not None, size, int left, int top, int width, int height):
         """At least that part of the image, or None if anything about the file is unusual."""
@@ -208,12 +241,16 @@ cdef Axis resized_axis(Axis old, int length):
 
 cdef Pixels gathered(Pixels source, Axis columns, Axis rows, const uint8_t *fill):
     cdef Pixels result = new_pixels(0, 0, columns.length, rows.length)
-    cdef lp_view view
-    view.data, view.ndim, view.itemsize = <char *>result.fields.data, 3, 1
-    view.shape[0], view.shape[1], view.shape[2] = 3, rows.length, columns.length
-    view.strides[0], view.strides[1], view.strides[2] = 1, result.fields.row, 4
-    write(&view, source, columns, rows, fill, NULL)
+    pack(result, source, columns, rows, fill)
     return result
+
+
+cdef void pack(Pixels to, Pixels source, Axis columns, Axis rows, const uint8_t *fill) noexcept:
+    cdef lp_selection selection
+    selection.columns, selection.rows = columns.places, rows.places
+    memcpy(selection.fill, fill, 3)
+    with nogil:
+        lp_pack_pixels(to.fields.data, columns.length, rows.length, &source.fields, &selection)
 
 
 cdef void write(lp_view *to, Pixels source, Axis columns, Axis rows, const uint8_t *fill, const char *table,
@@ -232,7 +269,7 @@ cdef class Picture:
     cdef object source
     cdef Axis columns, rows
     cdef int filter  # 0 unless resizing is due
-    cdef bint down_first
+    cdef bint down_first, like_torch
     cdef uint8_t[3] fill
     cdef readonly int channels
     cdef readonly bint padded, changed
@@ -274,7 +311,7 @@ cdef class Picture:
         self.rows.pad(top, bottom, mode)
         self.padded = self.changed = True
 
-    def resize(self, int width, int height, int filter, bint down_first):
+    def resize(self, int width, int height, int filter, bint down_first, bint like_torch=False):
         if filter != LP_BILINEAR and filter != LP_BICUBIC:
             raise ValueError("the filter must be bilinear or bicubic")
         if width == self.columns.length and height == self.rows.length:
@@ -282,7 +319,7 @@ cdef class Picture:
         if self.filter or not (self.columns.is_a_run() and self.rows.is_a_run()):
             self.flatten()
         self.columns, self.rows = resized_axis(self.columns, width), resized_axis(self.rows, height)
-        self.filter, self.down_first, self.changed = filter, down_first, True
+        self.filter, self.down_first, self.like_torch, self.changed = filter, down_first, like_torch, True
 
     cdef int flatten(self) except -1:
         self.source = gathered(self.resolve(), self.columns, self.rows, self.fill)
@@ -310,11 +347,12 @@ cdef class Picture:
         cdef lp_weights across, down
         cdef Pixels source, result = new_pixels(left, top, width, height)
         cdef const uint8_t *corner
-        cdef int failed = lp_weigh(&across, self.filter, self.columns.inputs, self.columns.outputs, left, width)
-        failed |= lp_weigh(&down, self.filter, self.rows.inputs, self.rows.outputs, top, height)
+        cdef Axis columns = self.columns, rows = self.rows
+        cdef int failed = lp_weigh(&across, self.filter, self.like_torch, columns.inputs, columns.outputs, left, width)
+        failed |= lp_weigh(&down, self.filter, self.like_torch, rows.inputs, rows.outputs, top, height)
         try:
             if failed:
-                raise MemoryError
+                raise Unsure if failed == LP_UNSURE else MemoryError
             left, width = self.columns.start + across.begin, across.end - across.begin
             top, height = self.rows.start + down.begin, down.end - down.begin
             source = self.read(left, top, width, height)
@@ -352,6 +390,14 @@ cdef class Picture:
         if view.shape[0] != self.channels or view.shape[1] != self.rows.length or view.shape[2] != self.columns.length:
             raise ValueError("the target must have the picture's channels, rows and columns")
         write(&view, self.resolve(), self.columns, self.rows, self.fill, entries.data)
+
+    def pack(self, Pixels target not None):
+        """Into pixels of four bytes."""
+        if not target.fields.is_packed or target.fields.row != 4 * target.fields.width:
+            raise ValueError("the target must be packed")
+        if (target.fields.width, target.fields.height) != self.size:
+            raise ValueError("the target must have the picture's size")
+        pack(target, self.resolve(), self.columns, self.rows, self.fill)
 
     def defer(self, table, strides, model, make):
         """Does all that can fail, and leaves the writing until the batch has a row for it. Change nothing later."""

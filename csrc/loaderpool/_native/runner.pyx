@@ -49,8 +49,9 @@ cdef class TaskRunner:
         if request.descriptor is not None:
             packed = Slab(request.descriptor)
             request.descriptor.close()
-        if request.size == RAW_INDICES:
-            return Indices.__new__(Indices, packed if type(packed) is bytes else bytes(memoryview(packed)))
+        if request.size <= RAW_INDICES:
+            words = packed if type(packed) is bytes else bytes(memoryview(packed))
+            return Indices.__new__(Indices, words, RAW_INDICES - request.size)
         return self.decode(packed, request.size) if request.size else None
 
     def give_up(self):

@@ -4,56 +4,62 @@ Everything is looked up afresh for each batch, since the user's code may change 
 """
 
 cimport cython
-cimport numpy as cnp
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from loaderpool._native.indices cimport Indices, as_indices, new_indices
+from loaderpool._native.indices cimport NUMPY_INT, PLAIN_INT, TENSOR_INT, Indices, as_indices, new_indices, read_index
 from loaderpool._native.leaves cimport (
     FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, LeafToSend, as_tensor_code, numpy_dtype, empty_array,
     empty_leaf, inspect, inspect_rows, lp_view, lp_view_bytes, lp_view_is_contiguous, lp_view_set_contiguous,
 )
 from loaderpool._native.memory cimport Region
+from loaderpool._native.rows cimport copy_rows, look_up, words_of, wrap_around
 
 import numpy as np
 
-cdef extern from "gather.h" nogil:
-    void lp_gather(char *to, const lp_view *column, const int64_t *rows, int64_t count, int64_t batch_size)
-    void lp_look_up(int64_t *indices, int64_t count, const char *table, int64_t stride)
+from loaderpool._native.rows import Irregular, within
 
 cdef extern from *:
     void prefetch "__builtin_prefetch" (const void *address) nogil
 
-cnp.import_array()
-
 cdef enum:
     ALIGNMENT = 64
-    NOGIL_BYTES = 8192
+
+cdef object int64 = np.dtype(np.int64)
 
 
-cdef bint wrap_around(int64_t *indices, Py_ssize_t count, int64_t size) noexcept:
-    """Makes negative indices positive. False if any is out of range."""
-    cdef Py_ssize_t i
-    cdef bint inside = True
-    for i in range(count):
-        if indices[i] < 0:
-            indices[i] += size
-        inside &= 0 <= indices[i] < size
-    return inside
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Column:
+    """One array or tensor, for the length of a gather."""
+
+    cdef object leaf, owner
+    cdef lp_view view
+    cdef int code, result_code
+    cdef int64_t result_itemsize
+    cdef int64_t *rows  # those that are still to be copied, if it has rows of its own
+
+
+cdef Column open_column(leaf):
+    cdef Column column = Column.__new__(Column)
+    column.leaf, column.code = leaf, inspect_rows(leaf, &column.view)
+    if column.code == NOT_A_LEAF or column.code == OTHER_DTYPE or not 0 < column.view.ndim < LP_MAX_DIMS:
+        return None
+    column.result_code, column.result_itemsize = column.code, column.view.itemsize
+    return column
 
 
 cdef class Table:
     cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
-        """Turns each index into a row, and names its Columns. False if that takes the dataset's own code."""
+        """Turns each index into a row, and names its Source. False if that takes the dataset's own code."""
         return False
 
 
-@cython.final
-cdef class Columns(Table):
+cdef class Source(Table):
     cdef object read
 
     def __cinit__(self, read):
@@ -65,21 +71,78 @@ cdef class Columns(Table):
             owners[i] = <PyObject *>self
         return True
 
+    cdef list open(self, const int64_t *rows, PyObject **owners, Py_ssize_t count, bint contiguous_only):
+        """A Column for each leaf of the batch, or None."""
+        return None
+
+
+@cython.final
+cdef class Columns(Source):
+    """`read()` gives arrays or tensors of one length."""
+
+    cdef list open(self, const int64_t *rows, PyObject **owners, Py_ssize_t count, bint contiguous_only):
+        cdef Column column
+        cdef lp_view row
+        cdef list columns = []
+        for leaf in self.read():
+            column = open_column(leaf)
+            if column is None or (columns and column.view.shape[0] != (<Column>columns[0]).view.shape[0]):
+                return None
+            if column.code >= FIRST_TENSOR:  # another thread may give the tensor other memory while we copy
+                column.owner = leaf.untyped_storage()
+            row = column.view
+            row.shape[0] = 1
+            if contiguous_only and row.ndim > 3 and not lp_view_is_contiguous(&row):
+                return None
+            columns.append(column)
+        return columns or None
+
+
+@cython.final
+cdef class Evaluated(Source):
+    """`read(indices)` gives, for each leaf, an array, its rows or None for all, and a leaf of the dtype to cast to."""
+
+    cdef list open(self, const int64_t *rows, PyObject **owners, Py_ssize_t count, bint contiguous_only):
+        cdef Column column
+        cdef lp_view view
+        cdef Py_ssize_t i, own = 0
+        cdef list columns = []
+        for i in range(count):
+            own += owners[i] == <PyObject *>self
+        indices = np.empty(own, int64)
+        cdef int64_t *words = words_of(indices, own)
+        for i in range(count):
+            if owners[i] == <PyObject *>self:
+                words[0], words = rows[i], words + 1
+        for array, chosen, model in self.read(indices):
+            column = open_column(array)
+            if column is None:
+                return None
+            column.result_code = inspect(model, &view)
+            if column.result_code == NOT_A_LEAF or column.result_code == OTHER_DTYPE:
+                return None
+            column.result_itemsize = view.itemsize
+            column.owner = within(np.arange(own, dtype=int64) if chosen is None else chosen, column.view.shape[0], False)
+            column.rows = words_of(column.owner, own)
+            columns.append(column)
+        return columns or None
+
 
 @cython.final
 cdef class Selection(Table):
-    """The rows of `inner` that `read()` lists."""
+    """The rows of `inner` that `read()` lists. They must be of one `kind`, as for Indices."""
 
     cdef object read
     cdef Table inner
+    cdef int kind
 
-    def __cinit__(self, read, Table inner not None):
-        self.read, self.inner = read, inner
+    def __cinit__(self, read, Table inner not None, int kind):
+        self.read, self.inner, self.kind = read, inner, kind
 
     cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
         cdef Py_ssize_t i
         cdef lp_view view
-        cdef int code, overflow = 0
+        cdef int code
         cdef PyObject **items
         cdef int64_t start, step
         chosen = self.read()
@@ -92,13 +155,10 @@ cdef class Selection(Table):
                 owners[i] = items[indices[i]]
                 prefetch(owners[i])
             for i in range(count):
-                if type(<object>owners[i]) is not int:
-                    return False
-                indices[i] = PyLong_AsLongLongAndOverflow(<object>owners[i], &overflow)
-                if overflow:
+                if read_index(<object>owners[i], indices + i) != self.kind:
                     return False
         elif type(chosen) is range:
-            if max(abs(chosen.start), abs(chosen.stop), abs(chosen.step)) >= 2**62:
+            if self.kind != PLAIN_INT or max(abs(chosen.start), abs(chosen.stop), abs(chosen.step)) >= 2**62:
                 return False
             if not wrap_around(indices, count, len(chosen)):
                 return False
@@ -107,11 +167,13 @@ cdef class Selection(Table):
                 indices[i] = start + indices[i] * step
         else:
             code = inspect(chosen, &view)
-            if code == NOT_A_LEAF or code == OTHER_DTYPE or view.ndim != 1 or numpy_dtype(code) != np.int64:
+            if code == NOT_A_LEAF or code == OTHER_DTYPE or view.ndim != 1 or numpy_dtype(code) != int64:
+                return False
+            if self.kind != (TENSOR_INT if code >= FIRST_TENSOR else NUMPY_INT):
                 return False
             if not wrap_around(indices, count, view.shape[0]):
                 return False
-            lp_look_up(indices, count, view.data, view.strides[0])
+            look_up(indices, count, &view)
         return self.inner.locate(indices, owners, count)
 
 
@@ -142,42 +204,12 @@ cdef class Concatenation(Table):
         return True
 
 
-@cython.final
-@cython.no_gc
-@cython.freelist(16)
-cdef class Column:
-    """One array or tensor, for the length of a gather."""
-
-    cdef object leaf, storage
-    cdef lp_view view
-    cdef int code
-
-
-cdef list open_columns(Columns table, bint contiguous_only):
-    cdef Column column
-    cdef lp_view row
-    cdef list columns = []
-    for leaf in table.read():
-        column = Column.__new__(Column)
-        column.leaf, column.code = leaf, inspect_rows(leaf, &column.view)
-        if column.code == NOT_A_LEAF or column.code == OTHER_DTYPE or not 0 < column.view.ndim < LP_MAX_DIMS:
-            return None
-        if column.code >= FIRST_TENSOR:  # another thread may give the tensor other memory while we copy
-            column.storage = leaf.untyped_storage()
-        row = column.view
-        row.shape[0] = 1
-        if contiguous_only and row.ndim > 3 and not lp_view_is_contiguous(&row):
-            return None
-        columns.append(column)
-    return columns or None
-
-
 cdef bint alike(list columns, list others) except -1:
     cdef Column a, b
     if others is None or len(columns) != len(others):
         return False
     for a, b in zip(columns, others):
-        if a.code != b.code or a.view.ndim != b.view.ndim:
+        if a.result_code != b.result_code or a.view.ndim != b.view.ndim:
             return False
         for axis in range(1, a.view.ndim):
             if a.view.shape[axis] != b.view.shape[axis]:
@@ -194,8 +226,8 @@ cdef list allocate(list columns, Py_ssize_t count, bint to_tensors, reserve, lis
     for column in columns:
         target = Column.__new__(Column)
         target.view = column.view
-        target.view.shape[0] = count
-        target.code = as_tensor_code(column.code) if to_tensors or column.code >= FIRST_TENSOR else column.code
+        target.view.shape[0], target.view.itemsize = count, column.result_itemsize
+        target.code = as_tensor_code(column.result_code) if to_tensors else column.result_code
         if target.code == NOT_A_LEAF or not 0 <= lp_view_bytes(&target.view) < <int64_t>1 << 48:
             return None
         lp_view_set_contiguous(&target.view)
@@ -220,19 +252,19 @@ cdef list allocate(list columns, Py_ssize_t count, bint to_tensors, reserve, lis
     return leaves
 
 
-cdef void copy_run(Column target, Column column, int64_t *rows, Py_ssize_t start, Py_ssize_t count) noexcept:
-    cdef int64_t row_size = target.view.strides[0], size = lp_view_bytes(&target.view)
-    if not size:
-        return
-    if count * row_size < NOGIL_BYTES:
-        lp_gather(target.view.data + start * row_size, &column.view, rows + start, count, size)
+cdef int copy_run(Column target, Column column, int64_t *rows, Py_ssize_t start, Py_ssize_t count) except -1:
+    cdef char *to = target.view.data + start * target.view.strides[0]
+    if column.rows == NULL:
+        rows += start
     else:
-        with nogil:
-            lp_gather(target.view.data + start * row_size, &column.view, rows + start, count, size)
+        rows, column.rows = column.rows, column.rows + count
+    if not copy_rows(to, column.result_code, &column.view, column.code, rows, count, lp_view_bytes(&target.view)):
+        raise Irregular(f"a value doesn't fit {numpy_dtype(column.result_code)}")
+    return 0
 
 
 def gather(Table table not None, indices, bint to_tensors, bint contiguous_only, reserve):
-    """A leaf for each column, or None if anything is unusual. `reserve` is as for the Stacker."""
+    """A leaf for each column, or None or `Irregular` if anything is unusual. `reserve` is as for the Stacker."""
     cdef Indices given = as_indices(indices)
     if given is None or not given.count:
         return None
@@ -240,6 +272,7 @@ def gather(Table table not None, indices, bint to_tensors, bint contiguous_only,
     cdef Indices rows = new_indices(count)
     cdef list first = None, columns, leaves = None, targets = []
     cdef dict opened = {}
+    cdef Column column
     cdef PyObject **owners = <PyObject **>malloc(count * sizeof(PyObject *))
     if owners == NULL:
         raise MemoryError
@@ -253,15 +286,14 @@ def gather(Table table not None, indices, bint to_tensors, bint contiguous_only,
                 stop += 1
             columns = opened.get(<object>owners[start])
             if columns is None:
-                columns = opened[<object>owners[start]] = open_columns(<Columns>owners[start], contiguous_only)
+                columns = (<Source>owners[start]).open(rows.items, owners, count, contiguous_only)
+                opened[<object>owners[start]] = columns
                 if columns is not None and first is None:
                     first, leaves = columns, allocate(columns, count, to_tensors, reserve, targets)
                 if leaves is None or not alike(first, columns):
                     return None
-                for i in range(1, len(columns)):
-                    if (<Column>columns[i]).view.shape[0] != (<Column>columns[0]).view.shape[0]:
-                        return None
-            if not wrap_around(rows.items + start, stop - start, (<Column>columns[0]).view.shape[0]):
+            column = columns[0]
+            if column.rows == NULL and not wrap_around(rows.items + start, stop - start, column.view.shape[0]):
                 return None
             for i in range(len(columns)):
                 copy_run(targets[i], columns[i], rows.items, start, stop - start)

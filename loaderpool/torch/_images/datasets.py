@@ -11,7 +11,8 @@ import torch
 from loaderpool._batch import SharedList
 from loaderpool._compat import Substitute
 from loaderpool._errors import raise_if_from_handler
-from loaderpool.torch._unpatched import PLAIN_SEQUENCES, Locator, Originals
+from loaderpool.torch._locator import PLAIN_SEQUENCES, Locator
+from loaderpool._compat import Originals
 
 from . import originals
 from .fused import Fused

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, JpegImagePlugin
 
 from loaderpool.torch import _private
-from loaderpool.torch._unpatched import Originals, is_defined_as, resolve
+from loaderpool._compat import Originals, is_defined_as, resolve
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _F1, _PIL, _TENSOR = f"{_V1}.functional", f"{_V1}._functional_pil", f"{_V1}._functional_tensor"

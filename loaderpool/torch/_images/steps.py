@@ -13,7 +13,7 @@ import torch
 from loaderpool._errors import ignoring, raise_if_from_handler
 from loaderpool._native.pictures import Picture
 from loaderpool.torch import _private
-from loaderpool.torch._unpatched import Watch, is_unpatched
+from loaderpool._compat import Watch, is_unpatched
 
 from . import geometry, originals, pillow
 from .geometry import Change

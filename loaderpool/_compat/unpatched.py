@@ -4,28 +4,47 @@ A function is known by the file and name of its code, which `functools.wraps` do
 remembered from before the program could patch it. In doubt a function counts as patched, which only costs speed.
 """
 
-import bisect
 import builtins
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from itertools import repeat
 from operator import attrgetter, itemgetter
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
-
-import numpy as np
-import torch
-from torch.utils.data import ConcatDataset, Subset
 
 from loaderpool._errors import ignoring, raise_if_from_handler
 
-from . import _private
-
-PLAIN_SEQUENCES = frozenset({list, tuple, range, np.ndarray, torch.Tensor})  # indexing them runs no code of the user's
-
 _Finding = tuple[Any, list[str], bool]  # a module, class or object, some of its names, and whether all are unpatched
+
+_ALIASES = {("Module", "__call__"): "_wrapped_call_impl"}  # methods that torch defines under another name
+_hooks: dict[Any, Any] = {}  # each with the function that it stands in front of
+
+
+def hook(kind: type, name: str, make: Callable[[Any], Any]) -> None:
+    """Puts `make(original)` in the place of a class's own method or property. That counts as unpatched.
+
+    Only ever in a worker. It is never taken out, since the program may have put a patch of its own on top.
+    """
+    if (original := vars(kind)[name]) not in _hooks:
+        ours = make(original)
+        _hooks[ours] = original
+        setattr(kind, name, wraps(original)(ours) if type(ours) is FunctionType else ours)
+
+
+def unhooked(member: Any) -> Any:
+    return _hooks.get(member, member) if type(member) in (FunctionType, property) else member
+
+
+def is_from_package(member: Any, name: str, package: str) -> bool:
+    """For a member of a class whose methods are defined all over its package."""
+    member = member.fget if type(member) is property else member
+    if type(member) in (MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType):
+        return bool(member.__name__ == name or name.startswith("__"))
+    folder = os.path.dirname(getattr(sys.modules.get(package), "__file__", None) or "?/") + os.sep
+    return type(member) is FunctionType and member.__code__.co_filename.startswith(folder)
 
 
 def is_defined_as(value: Any, module: str, qualified_name: str) -> bool:
@@ -46,7 +65,7 @@ def _is_own(owner: Any, name: str) -> bool:
         return name not in vars(owner) or is_defined_as(vars(owner)[name], owner.__name__, name)
     for holder in owner.__mro__:
         if name in holder.__dict__:
-            member = holder.__dict__[name]
+            member = unhooked(holder.__dict__[name])
             return (
                 _is_own_function(holder, name, member)
                 if type(member) is FunctionType
@@ -60,7 +79,7 @@ def _is_own_member(holder: type, name: str, member: Any) -> bool:
         return member.__name__ == name and issubclass(holder, member.__objclass__)
     if type(member) in (staticmethod, classmethod, property):
         member = member.fget if type(member) is property else member.__func__
-    defined = _private.MODULE_CALL if (holder, name) == (torch.nn.Module, "__call__") else name
+    defined = _ALIASES.get((holder.__name__, name), name)
     return is_defined_as(member, holder.__module__, f"{holder.__qualname__}.{defined}")
 
 
@@ -146,28 +165,3 @@ def _is_from(owner: Any, name: str, source: str) -> bool:
     return is_defined_as(value, module, function) if function else value is sys.modules.get(module)
 
 
-class Locator:
-    """Finds a sample under any nesting of `Subset` and `ConcatDataset`. It looks for patches only once."""
-
-    def __init__(self) -> None:
-        self._unpatched: dict[int, Any] = {}
-
-    def locate(self, dataset: Any, index: Any) -> tuple[Any, Any]:
-        """The dataset that has the sample, and its index there. It stops where going on would run the user's code."""
-        while (kind := type(dataset)) is Subset or kind is ConcatDataset:
-            if id(dataset) not in self._unpatched:
-                if not is_unpatched(dataset, "__getitem__", "__getitems__"):
-                    break
-                self._unpatched[id(dataset)] = dataset
-            if isinstance(index, list):
-                break
-            if kind is Subset:
-                if type(indices := dataset.indices) not in PLAIN_SEQUENCES:
-                    break
-                dataset, index = dataset.dataset, indices[index]
-            elif index < 0 or type(dataset.datasets) not in PLAIN_SEQUENCES:
-                break
-            else:
-                part = bisect.bisect_right(ends := dataset.cumulative_sizes, index)
-                dataset, index = dataset.datasets[part], index - ends[part - 1] if part else index
-        return dataset, index

@@ -1,0 +1,12 @@
+"""Datasets whose samples are rows, gathered a whole batch at a time.
+
+A `__getitem__` that people wrote is traced: its code runs once on stand-ins, which note what is done to them.
+
+- The traced code reaches nothing but stand-ins and constants, so it can change nothing and draw nothing.
+- All that it read is looked at again before each batch. Whatever we don't know is `Declined`.
+- Each value's type, dtype and shape come from a model: what the libraries themselves make of one real sample.
+- A batch whose samples wouldn't all fare as that one did is `Irregular`, and is made the ordinary way.
+"""
+
+from .gathering import gathering
+from .trace import Declined

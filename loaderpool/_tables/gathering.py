@@ -1,0 +1,67 @@
+"""The shortcut that gathers a table's batches, and finding the table in a dataset."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from loaderpool._batch import Arrays, Reserve
+from loaderpool._compat import Shortcut, Stacking, TableOf, framework
+from loaderpool._native.indices import as_indices
+from loaderpool._native.tables import Columns, gather
+
+from .hub import is_hub_table
+from .trace import Declined
+from .tracing import traced
+
+_ARRAYS_GETITEM = Arrays.__getitem__
+_MOST_PARTS = 256  # datasets in one nesting. Each costs time at every epoch's start, and a little for every batch
+
+
+def _arranged(form: Any, leaves: Iterator[Any]) -> Any:
+    if form is None:
+        return next(leaves)
+    if type(form) is list:
+        return [_arranged(each, leaves) for each in form]
+    return {key: next(leaves) if each is None else _arranged(each, leaves) for key, each in form}
+
+
+class _GatherRows(Shortcut):
+    """`kind` is that of the indices which the table was found for."""
+
+    def __init__(self, found: TableOf, stacking: Stacking, kind: int) -> None:
+        self.name = f"whole batches are gathered from {found.name}"
+        self._found, self._stacking, self._kind = found, stacking, kind
+
+    def batch(self, indices: Any, reserve: Reserve) -> Any:
+        if (indices := as_indices(indices)) is None or indices.kind != self._kind:
+            return None
+        table, form, _ = self._found
+        leaves = gather(table, indices, self._stacking.to_tensors, self._stacking.keeps_layout, reserve)
+        return leaves if leaves is None or form is ... else _arranged(form, iter(leaves))
+
+
+def _table_of(dataset: Any, index: Any, stacking: Stacking, allowance: Iterator[int]) -> TableOf:
+    kind = type(dataset)
+    if next(allowance, None) is None:
+        raise Declined(f"The dataset is made of more than {_MOST_PARTS} others. Join their arrays beforehand")
+    if kind in (np.ndarray, np.memmap):
+        return TableOf(Columns(lambda: (dataset,)), None, "an array")
+    if kind is Arrays and Arrays.__getitem__ is _ARRAYS_GETITEM and not hasattr(dataset, "__getitems__"):
+        form = tuple((name, None) for name in dataset._names) if dataset._names else ...
+        return TableOf(Columns(lambda: dataset._columns), form, "Arrays")
+    if found := framework().table_of(dataset, index, partial(_table_of, stacking=stacking, allowance=allowance)):
+        return found
+    if getattr(dataset, "__getitems__", None) and not (is_hub_table(dataset) or framework().parts(dataset)):
+        raise Declined(f"{kind.__name__} has a __getitems__, which is called as it is")
+    return traced(dataset, index, stacking)
+
+
+def gathering(dataset: Any, indices: Any, stacking: Stacking) -> Shortcut | None:
+    """For the epoch that starts with these indices. It raises `Declined` where the user can do something about it."""
+    if (selected := framework().selected_rows(dataset)) is not None:
+        return selected
+    if not (indices := as_indices(indices)) or type(dataset) in (list, tuple, range):
+        return None
+    return _GatherRows(_table_of(dataset, indices[0], stacking, iter(range(_MOST_PARTS))), stacking, indices.kind)

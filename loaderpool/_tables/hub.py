@@ -1,0 +1,127 @@
+"""Hugging Face tables, read from their Arrow buffers."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from loaderpool._compat import Originals, is_defined_as, resolve
+from loaderpool._native.chunks import Chunks
+from loaderpool._native.rows import Irregular, within
+
+from .rows import Rows, layout, rows_of
+from .trace import Picked, Trace
+from .values import StandIn, Value
+
+_FORMATTING = "datasets.formatting.formatting"
+_COMMON = Originals.listed({
+    "datasets.arrow_dataset": f"query_table={_FORMATTING}:query_table format_table={_FORMATTING}:format_table "
+    "get_formatter=datasets.formatting:get_formatter",
+    "datasets.features.features:Features": "decode_batch decode_example",
+    _FORMATTING: "_query_table _query_table_with_indices_mapping",
+    f"{_FORMATTING}:NumpyArrowExtractor": "extract_batch extract_row _arrow_array_to_numpy",
+    f"{_FORMATTING}:PythonArrowExtractor": "extract_batch extract_row",
+    f"{_FORMATTING}:PythonFeaturesDecoder": "decode_batch decode_row",
+})  # fmt: skip
+_FORMATTERS = {
+    None: (_FORMATTING, "PythonFormatter"),
+    "numpy": ("datasets.formatting.np_formatter", "NumpyFormatter"),
+    "torch": ("datasets.formatting.torch_formatter", "TorchFormatter"),
+}
+_METHODS = "__call__ format_batch format_row recursive_tensorize _recursive_tensorize _tensorize _consolidate"
+_FORMATTER_METHODS = {name: Originals.listed({":".join(place): _METHODS}) for name, place in _FORMATTERS.items()}
+
+
+def is_hub_table(dataset: Any) -> bool:
+    return type(dataset) is getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", None)
+
+
+def _settings(table: Any) -> Any:
+    columns = table._format_columns
+    return table._format_type, columns and list(columns), dict(table._format_kwargs), table._output_all_columns
+
+
+def _open(column: Any, shape: tuple[int, ...], number: int) -> tuple[Any, Any]:
+    array, offsets = column.chunk(number), None
+    array = getattr(array, "storage", array)
+    for size in shape:
+        if array.null_count:
+            raise Irregular("a column has nulls")
+        if not hasattr(array, "offsets"):
+            array = array.flatten()
+        elif len(shape) == 1:
+            offsets, array = array.offsets.to_numpy(), array.values
+        elif (np.diff(array.offsets.to_numpy()) == size).all():
+            array = array.flatten()
+        else:
+            raise Irregular("the rows of a column differ in length")
+    if array.null_count:
+        raise Irregular("a column has nulls")
+    return array.to_numpy(zero_copy_only=False), offsets
+
+
+def _chunks(column: Any, dtype: Any, shape: tuple[int, ...]) -> Chunks:
+    return Chunks(partial(_open, column, shape), list(map(len, column.iterchunks())), dtype, shape)
+
+
+def _dtype_of(kind: Any) -> np.dtype[Any] | None:
+    """Of the numbers in a column of this Arrow type, at any depth of lists."""
+    types, kind = sys.modules["pyarrow"].types, getattr(kind, "storage_type", kind)
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return _dtype_of(kind.value_type)
+    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    return np.dtype(kind.to_pandas_dtype()) if is_number else None
+
+
+class _Text(Value):
+    def as_rows(self) -> Any:
+        self.trace.decline("reads a column that doesn't hold plain numbers")
+
+
+class HubTable(Value):
+    def describe(self) -> str:
+        return "a Hugging Face table"
+
+    def _read(self, name: str) -> Any:
+        return self.trace.watch(getattr, self.model, name)
+
+    def length(self) -> int:
+        return len(self._read("_indices") or self._read("_data"))
+
+    def _check(self, trace: Trace) -> list[str]:
+        """Returns the columns of a row."""
+        kind, columns, _, gives_all = trace.watch(_settings, self.model, by_value=True)
+        if kind not in _FORMATTERS:
+            self.refuse("has a transform or a format of its own for")
+        own = Originals.of(self.model, "__getitem__", "__getitems__", "_getitem")
+        registered = trace.watch(dict.get, resolve("datasets.formatting:_FORMAT_TYPES"), kind)
+        are_intact = [trace.watch(Originals.are_intact, each) for each in (own, _COMMON, _FORMATTER_METHODS[kind])]
+        if not (all(are_intact) and is_defined_as(registered, *_FORMATTERS[kind])):
+            self.refuse("has replaced a function that reads")
+        names = [name for name in self.model.column_names if gives_all or columns is None or name in columns]
+        if any(self.model._info.features._column_requires_decoding[name] for name in names):
+            self.refuse("decodes images or sounds from")
+        return names
+
+    def index(self, key: Any) -> Any:
+        trace, size = self.trace, self.length()
+        if type(key) is not StandIn:
+            self.refuse("takes anything but the sample's row from")
+        place, names = rows_of(trace, key), self._check(trace)
+        read, row, data = place.as_index(), self.model[place.model], self._read("_data")
+        mapping = (indices := self._read("_indices")) and _chunks(indices.column(0), np.dtype(np.uint64), ())
+
+        def locate(slots: list[Picked]) -> Picked:
+            rows = within(read(slots), size, True)
+            return mapping.take(rows).view(np.int64) if mapping else rows, None
+
+        slot = trace.add(locate)
+        assert set(row) == set(names)
+        return {name: StandIn(self._column(data.column(name), slot, model)) for name, model in row.items()}
+
+    def _column(self, column: Any, slot: int, model: Any) -> Value:
+        if (dtype := _dtype_of(column.type)) is None:
+            return _Text(self.trace, model)
+        chunks = _chunks(column, dtype, layout(self.trace, model)[1])
+        return Rows.made_by(self.trace, lambda slots: (chunks.take(slots[slot][0]), None), dtype, model)
