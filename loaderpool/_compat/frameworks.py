@@ -70,6 +70,7 @@ class Shortcut:
     name: str | None = None  # for the stats, if it is of use
     hint: str | None = None  # what it leaves slow, and what to change
     differs = False  # it has checked itself, and stood down
+    is_spent = False  # it has found nothing to do
 
     def batch(self, indices: Any, reserve: Any) -> Any:
         """Collated by default, without the user's code or a draw. None or an error leaves it to the ordinary way."""
@@ -85,6 +86,9 @@ class Shortcut:
         It may try some of these samples, each after it has passed their offset to `before_sample`.
         """
         return None
+
+    def end_batch(self) -> None:
+        """After `samples`: brings its attributes up to date."""
 
     def close(self) -> None:
         pass
@@ -163,7 +167,7 @@ class Framework:
         """Without batching. Its `batch` gets a key, which may hold many indices."""
         return None
 
-    def image_shortcut(self, dataset: Any, defer: bool, in_worker: bool) -> Shortcut | None:
+    def image_shortcut(self, dataset: Any, defer: bool, in_worker: bool, threads: int) -> Shortcut | None:
         """`dataset` is None if only itself may be asked for samples. With `defer` their leaves may be Deferred."""
         return None
 

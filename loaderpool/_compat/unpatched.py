@@ -12,7 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial, wraps
 from itertools import repeat
 from operator import attrgetter, itemgetter
-from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from loaderpool._errors import ignoring, raise_if_from_handler
@@ -163,5 +170,3 @@ def _is_from(owner: Any, name: str, source: str) -> bool:
     module, _, function = source.partition(":")
     value = getattr(owner, name)
     return is_defined_as(value, module, function) if function else value is sys.modules.get(module)
-
-

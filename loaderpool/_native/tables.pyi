@@ -4,7 +4,6 @@ from typing import Any, final
 from loaderpool._native.memory import Region
 
 class Table: ...
-
 class Source(Table): ...
 
 @final

@@ -8,5 +8,5 @@ A `__getitem__` that people wrote is traced: its code runs once on stand-ins, wh
 - A batch whose samples wouldn't all fare as that one did is `Irregular`, and is made the ordinary way.
 """
 
-from .gathering import gathering
+from .shortcut import gathering
 from .trace import Declined

@@ -64,7 +64,8 @@ class Whole(Value):
         if not axes:
             is_view = all(map(is_basic, constants(parts))) and (view := self.model[constants(key)]).ndim
             return Whole(self.trace, view) if is_view else self.as_rows().index(key)
-        if len(axes) > 1 or not all(type(part) is slice for part in parts[: (axis := axes[0])]):
+        axis = axes[0]
+        if len(axes) > 1 or not all(type(part) is slice for part in parts[:axis]):
             self.refuse("indexes more than one axis, or a later one, of")
         if type(chosen := parts[axis]) is slice:
             (table, start), parts[axis] = self._windows(array, axis, chosen), slice(None)

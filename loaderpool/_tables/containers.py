@@ -1,7 +1,7 @@
 """A dataset's own lists, tuples, ranges and dicts."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ class Items(_Container):
 
         return Rows.made_by(self.trace, step, dtype, model)
 
-    def _listed(self) -> Any:
+    def _listed(self) -> Sequence[Any]:
         self._check_length()
         items = [self.trace.wrap(self._item(place)) for place in range(self.length())]
         return items if type(self.model) is list else tuple(items)

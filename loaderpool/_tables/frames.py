@@ -85,7 +85,8 @@ class Frame(_Pandas):
         self.trace.rely_on(self.model, "__getitem__")
         if _is_series(self.model):
             return self._select(self.model, key, by_label=True)
-        if not all(type(each) in (str, int) for each in (key if type(key := constants(key)) is list else [key])):
+        key = constants(key)
+        if not all(type(each) in (str, int) for each in (key if type(key) is list else [key])):
             self.refuse("selects by more than the names of columns from")
         return Frame(self.trace, self.model[key], self._base, self._chosen[key])
 
@@ -111,7 +112,11 @@ class Frame(_Pandas):
 
     def _locator(self, row: Rows, by_label: bool) -> Callable[[list[Picked]], Any]:
         read, labels, size = row.as_index(), self.model.index, len(self.model)
-        if not by_label or (type(labels).__name__, getattr(labels, "start", 1), getattr(labels, "step", 0)) == ("RangeIndex", 0, 1):
+        if not by_label or (type(labels).__name__, getattr(labels, "start", 1), getattr(labels, "step", 0)) == (
+            "RangeIndex",
+            0,
+            1,
+        ):
             slot = self.trace.add(lambda slots: (within(read(slots), size, not by_label), None))
         elif labels.dtype == np.int64 and labels.is_unique:
             slot = self.trace.add(lambda slots: (within(labels.get_indexer(read(slots)), size, False), None))
@@ -190,7 +195,7 @@ class _Row(_Pandas):
         if name not in ("drop", "astype", "tolist", "to_list"):
             return super().attribute(name)
         self.trace.rely_on(self.model, name)
-        return Method(self.trace, {"drop": self._drop, "astype": self._astype}.get(name, self._tolist))  # type: ignore[arg-type]
+        return Method(self.trace, {"drop": self._drop, "astype": self._astype}.get(name, self._tolist))
 
     def _drop(self, labels: Any) -> Any:
         return self._narrowed(lambda series: series.drop(constants(labels)))

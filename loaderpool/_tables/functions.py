@@ -1,7 +1,6 @@
 """The functions of Python, NumPy and torch that traced code may call. Each is known by its module and name."""
 
 import operator
-from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -14,7 +13,8 @@ from .values import StandIn, Value, constants, models, value_of, values_in
 
 # They do nothing to a stand-in but what the traced code could do itself.
 HARMLESS = frozenset({
-    all, any, bool, dict, enumerate, iter, len, list, map, max, min, next, range, reversed, slice, sorted, str, sum, tuple, zip,
+    all, any, bool, dict, enumerate, iter, len, list, map, max, min, next, range, reversed, slice, sorted, str, sum,
+    tuple, zip,
 })  # fmt: skip
 _WRITTEN_IN_C = BuiltinFunctionType, np.ufunc, type(np.stack)
 
@@ -93,7 +93,7 @@ def _has_attribute(trace: Trace, function: Any, given: Any, name: str, /) -> boo
 
 
 _SCALARS = "bool bool_ int8 uint8 int16 uint16 int32 uint32 int64 float32 float64"
-_HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {
+_HANDLERS: dict[tuple[str, str], Any] = {
     (module, name): handler
     for handler, module, names in [
         (_convert, "builtins", "int float"),

@@ -87,10 +87,9 @@ class HubTable(Value):
         return self.trace.watch(getattr, self.model, name)
 
     def length(self) -> int:
-        return len(self._read("_indices") or self._read("_data"))
+        return len(self._read("_data") if (indices := self._read("_indices")) is None else indices)
 
-    def _check(self, trace: Trace) -> list[str]:
-        """Returns the columns of a row."""
+    def _check(self, trace: Trace) -> None:
         kind, columns, _, gives_all = trace.watch(_settings, self.model, by_value=True)
         if kind not in _FORMATTERS:
             self.refuse("has a transform or a format of its own for")
@@ -102,13 +101,13 @@ class HubTable(Value):
         names = [name for name in self.model.column_names if gives_all or columns is None or name in columns]
         if any(self.model._info.features._column_requires_decoding[name] for name in names):
             self.refuse("decodes images or sounds from")
-        return names
 
     def index(self, key: Any) -> Any:
         trace, size = self.trace, self.length()
         if type(key) is not StandIn:
             self.refuse("takes anything but the sample's row from")
-        place, names = rows_of(trace, key), self._check(trace)
+        self._check(trace)
+        place = rows_of(trace, key)
         read, row, data = place.as_index(), self.model[place.model], self._read("_data")
         mapping = (indices := self._read("_indices")) and _chunks(indices.column(0), np.dtype(np.uint64), ())
 
@@ -117,7 +116,6 @@ class HubTable(Value):
             return mapping.take(rows).view(np.int64) if mapping else rows, None
 
         slot = trace.add(locate)
-        assert set(row) == set(names)
         return {name: StandIn(self._column(data.column(name), slot, model)) for name, model in row.items()}
 
     def _column(self, column: Any, slot: int, model: Any) -> Value:

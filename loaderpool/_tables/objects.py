@@ -8,7 +8,7 @@ from typing import Any
 from .code import copy_for, fault_of
 from .containers import VIEWS, mapping_method
 from .trace import MISSING, Declined, Trace
-from .values import Method, StandIn, Value, models, shown, value_of
+from .values import StandIn, Value, models
 
 _PLAIN_ACCESS = [kind.__getattribute__ for kind in (object, type, ModuleType, SimpleNamespace)]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -47,12 +47,18 @@ class Function(Value):
         code, arguments = self.model.__code__, (*self._bound, *arguments)
 
         def own_super(*given: Any) -> Any:
-            kind = self.model.__closure__[code.co_freevars.index("__class__")].cell_contents if not given else models(given[0])
+            kind = (
+                self.model.__closure__[code.co_freevars.index("__class__")].cell_contents
+                if not given
+                else models(given[0])
+            )
             return StandIn(Object(self.trace, models(given[1] if given else arguments[0]), after=kind))
 
         try:
             if fault := fault_of(code):
-                self.trace.decline(fault if self.model.__name__ == "__getitem__" else f"calls {self.describe()}, which {fault}")
+                self.trace.decline(
+                    fault if self.model.__name__ == "__getitem__" else f"calls {self.describe()}, which {fault}"
+                )
             return copy_for(self.trace, self.model, own_super)(*arguments, **named)
         except Declined as declined:
             if is_library(code.co_filename) and code.co_name != "__getitem__":  # how it works is no help

@@ -127,7 +127,9 @@ class Rows(Value):
     def viewed(self, view: Callable[[Any], Any], model: Any) -> "Rows":
         """`view` changes the later axes of an array."""
         slot = self.slot
-        return self._shares(Rows.made_by(self.trace, lambda slots: (view(slots[slot][0]), slots[slot][1]), self.dtype, model))
+        return self._shares(
+            Rows.made_by(self.trace, lambda slots: (view(slots[slot][0]), slots[slot][1]), self.dtype, model)
+        )
 
     def becomes(self, model: Any) -> "Rows":
         """For an operation that keeps the numbers and their order."""
@@ -185,7 +187,10 @@ class Rows(Value):
     def permuted(self, change: Callable[[Any], Any]) -> "Rows":
         """An array whose axes all differ in length shows where they go."""
         model, dummy = change(self.model), np.empty(range(2, 2 + min(len(self.shape), 6)), np.uint8)
-        axes = [0, *(size - 1 for size in change(framework().from_numpy(dummy) if is_tensor(self.model) else dummy).shape)]
+        axes = [
+            0,
+            *(size - 1 for size in change(framework().from_numpy(dummy) if is_tensor(self.model) else dummy).shape),
+        ]
         if len(axes) != len(self.shape) + 1:
             self.refuse("reorders the axes of")
         return self.viewed(lambda array: array.transpose(axes), model)
@@ -288,6 +293,6 @@ def joined(parts: list[Rows], model: Any, axis: int, stacks: bool) -> Rows:
         trace.decline("joins arrays that differ in their number of axes")
     readers, join = [part.cast(dtype).reader() for part in parts], np.stack if stacks else np.concatenate
     axis = axis % len(shape) + 1
-    result = Rows.made_by(trace, lambda slots: (join([read(slots) for read in readers], axis), None), dtype, model)  # type: ignore[operator]
+    result = Rows.made_by(trace, lambda slots: (join([read(slots) for read in readers], axis), None), dtype, model)
     result.owns_memory = True
     return result

@@ -70,7 +70,8 @@ def _form_of(trace: Trace, sample: Any, leaves: list[Rows]) -> Any:
     if type(sample) in (tuple, list) or (type(sample) is StandIn and type(value_of(sample).model) is list):
         return [_form_of(trace, field, leaves) for field in sample]
     leaves.append(rows := rows_of(trace, sample))
-    if type(sample) is StandIn and type(rows.model) is not type(value_of(sample).model) or getattr(rows.model, "dtype", None) == object:
+    is_other = type(sample) is StandIn and type(rows.model) is not type(value_of(sample).model)
+    if is_other or (type(rows.model) in ARRAYS and rows.model.dtype.hasobject):
         value_of(sample).refuse("returns")
     return None
 

@@ -114,20 +114,23 @@ class CheckedShortcut:
             self._sample_tries -= 1
             # Only the stacker can be given a Deferred, and threads had better do their own writing.
             stacks = self._collator.stacking is not None and not self._collator.is_customised(())
-            defer, in_worker = stacks and self._options.threads_per_worker == 1, self._reserve is not None
-            self._to_samples = framework().image_shortcut(self._dataset if may_replace else None, defer, in_worker)
+            dataset, threads = self._dataset if may_replace else None, self._options.threads_per_worker
+            in_worker = self._reserve is not None
+            self._to_samples = framework().image_shortcut(dataset, stacks and threads == 1, in_worker, threads)
         return self._to_samples and self._to_samples.samples(indices, before_sample)
 
     def tell(self, note: Callable[[], Notes]) -> None:
         """After a batch: adds to its notes what is new."""
-        news = self._name, self._hint
         if (shortcut := self._to_samples) is not None:
+            shortcut.end_batch()
             if shortcut.differs:
+                self._name = None
                 self._warn_of("torchvision's steps are fused")
+            elif self._to_batches is None and (shortcut.name or shortcut.hint):
+                self._name, self._hint, self._batch_tries = shortcut.name, shortcut.hint, 0
+            if shortcut.differs or shortcut.is_spent:
                 self.close()
-                news = None, None
-            elif self._to_batches is None and any(theirs := (shortcut.name, shortcut.hint)):
-                news = theirs
+        news = self._name, self._hint
         if news != self._told:
             self._told = note().shortcut = news
         while self._warnings:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_convert
 
-from . import _private
 from loaderpool._compat import is_defined_as
+
+from . import _private
 
 # The functions that torch ships in `default_collate_fn_map`, by name.
 _SHIPPED = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from loaderpool._compat import WeakBag, load_framework
+from loaderpool._compat import WeakBag, is_unpatched, load_framework
 from loaderpool._engine import Engine
 from loaderpool._options import Options
 from loaderpool._order import Batches
@@ -18,7 +18,6 @@ from ._device import make_transfer, needs_pinning
 from ._pinning import pinning_for, pinning_stages
 from ._repeated_order import OrderWatch
 from ._stock import ResumedTorchRng, StockRandomness
-from loaderpool._compat import is_unpatched
 
 MORE_OPTIONS = "shard", "device", "cluster"  # ours, beside those of Options
 _SHUFFLES = {RandomSampler: "shuffled", SequentialSampler: "sequential"}

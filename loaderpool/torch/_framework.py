@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, TensorD
 
 from loaderpool._compat import Access, Framework, Generator, Shortcut, Stacking
 
-from . import _collate, _private, _sample_files, _samplers, _shared_tensors, _blocks, _tables, _tensors, _wrappers
+from . import _blocks, _collate, _private, _sample_files, _samplers, _shared_tensors, _tables, _tensors, _wrappers
 from ._generators import TorchGenerator, access_to
 from ._images.shortcut import image_shortcut
 from ._selected_rows import RowsByKey, RowsInGraph, is_in_graph

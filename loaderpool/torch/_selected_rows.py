@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from loaderpool._compat import Shortcut
+from loaderpool._compat import Originals, Shortcut
 from loaderpool._native.indices import as_indices
 
 from ._locator import Locator
-from loaderpool._compat import Originals
 
 _SELECTING = Originals.listed({"torch:Tensor": "__getitem__ index_select", "torch": "stack"})
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from loaderpool._compat import Access, Known, load_framework
+from loaderpool._compat import Access, Known, is_unpatched, load_framework
 from loaderpool._errors import warn
 from loaderpool._marks import Draws, Snapshot, Start
 from loaderpool._native.keys import derive
@@ -26,7 +26,6 @@ from loaderpool._order import (
 from loaderpool._random import Seeds, generators
 
 from ._samplers import draws_from_global
-from loaderpool._compat import is_unpatched
 
 _T = TypeVar("_T")
 

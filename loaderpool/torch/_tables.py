@@ -47,7 +47,9 @@ def table_of(dataset: Any, index: Any, inner: Callable[[Any, Any], TableOf]) -> 
     return TableOf(whole, tables[0].form, "a ConcatDataset")
 
 
-def _subset(dataset: Any, index: Any, inner: Callable[[Any, Any], TableOf], intact: Callable[[], bool]) -> TableOf | None:
+def _subset(
+    dataset: Any, index: Any, inner: Callable[[Any, Any], TableOf], intact: Callable[[], bool]
+) -> TableOf | None:
     if type(dataset.indices) not in PLAIN_SEQUENCES or type(place := dataset.indices[index]) not in _KINDS:
         return None
     if type(place) is torch.Tensor and (place.dtype is not torch.int64 or place.ndim):

@@ -5,10 +5,9 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
-from loaderpool._compat import Parts
+from loaderpool._compat import Parts, is_unpatched
 
 from ._locator import PLAIN_SEQUENCES
-from loaderpool._compat import is_unpatched
 
 
 def _behaves_as(dataset: Any, kind: type) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from support import Made, Pair, assert_same, flat, full_text
 
 from loaderpool import Arrays, Loader
-from loaderpool._batch import shortcuts
+from loaderpool._tables import shortcut
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
@@ -57,13 +57,14 @@ def test_a_large_memory_map_is_gathered_and_named_in_the_stats(workers, tmp_path
     assert "Arrays" in loader.stats().shortcut and loader.stats().shortcut in str(loader.stats())
 
 
-def test_a_subclass_or_a_collate_fn_takes_the_ordinary_way():
+def test_a_subclass_or_a_collate_fn_is_heeded():
     class Doubled(Arrays):
         def __getitem__(self, index):
             return 2 * super().__getitem__(index)[0]
 
     for loader in Loader(Doubled(range(3)), 3), Loader(np.arange(3), 3, collate_fn=lambda rows: 2 * np.array(rows)):
-        assert flat(loader) == [0, 2, 4] and loader.stats().shortcut is None
+        assert flat(loader) == [0, 2, 4]
+    assert loader.stats().shortcut is None and "collate_fn" in loader.stats().shortcut_hint
 
 
 @WORKERS
@@ -73,7 +74,7 @@ def test_a_shortcut_that_disagrees_is_dropped_with_one_warning(workers, fault, m
     def gather(table, indices, *_):
         return [np.array(list(indices)) + (fault == "differs" or random.random() > 1)]
 
-    monkeypatch.setattr(shortcuts, "gather", gather)
+    monkeypatch.setattr(shortcut, "gather", gather)
     loader = Loader(np.arange(9), 2, num_workers=workers)
     with pytest.warns(UserWarning, match="shortcuts=False") as caught:
         assert flat(loader) == flat(loader) == list(range(9))

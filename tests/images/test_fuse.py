@@ -13,6 +13,7 @@ import torch
 import torchvision.transforms as v1
 from imaging import MEAN, STD, described, encoded, opened, outcome, photo, random_file, random_pipeline
 from PIL import Image, ImageFile
+from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 from loaderpool._native import pictures
@@ -139,7 +140,9 @@ def test_a_torchvision_that_draws_otherwise_is_noticed(monkeypatch):
             timm.data.create_transform(32, is_training=True),
             "[RandomResizedCropAndInterpolation + RandomHorizontalFlip], ColorJitter, [MaybeToTensor + Normalize]",
         ),
-        (v2.Compose([v2.ToImage(), v2.Resize(9)]), "[ToImage], Resize"),  # on tensors it gives other bits
+        (v2.Compose([v2.ToImage(), v2.Resize(9)]), "[ToImage + Resize]"),
+        (v1.Compose([v1.ToTensor(), v1.Resize(9)]), "[ToTensor], Resize"),  # on floats it gives other bits
+        (ResNet18_Weights.DEFAULT.transforms(), "[ImageClassification]"),
         (v1.Resize(9), "[Resize]"),
         (type("Mine", (v1.Resize,), {})(9), "Mine"),
     ],

@@ -73,7 +73,7 @@ def assert_as_torch(dataset, *arguments, fused=True, **options):
     ours, theirs = DataLoader(dataset, *arguments, **options), stock.DataLoader(dataset, *arguments, **options)
     result = outcome(lambda: [list(ours), list(ours)])
     assert result == outcome(lambda: [list(theirs), list(theirs)]) and type(result[0]) is list
-    assert (ours.stats().shortcut == "torchvision's steps are fused") == fused
+    assert ("torchvision's steps are fused" in (ours.stats().shortcut or "")) == fused
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -321,7 +321,8 @@ cdef class Picture:
         self.columns, self.rows = resized_axis(self.columns, width), resized_axis(self.rows, height)
         self.filter, self.down_first, self.like_torch, self.changed = filter, down_first, like_torch, True
 
-    cdef int flatten(self) except -1:
+    cpdef int flatten(self) except -1:
+        """Does all that was noted, into memory of its own."""
         self.source = gathered(self.resolve(), self.columns, self.rows, self.fill)
         self.columns, self.rows = new_axis(self.columns.length), new_axis(self.rows.length)
         return 0

@@ -122,7 +122,8 @@ cdef class Evaluated(Source):
             if column.result_code == NOT_A_LEAF or column.result_code == OTHER_DTYPE:
                 return None
             column.result_itemsize = view.itemsize
-            column.owner = within(np.arange(own, dtype=int64) if chosen is None else chosen, column.view.shape[0], False)
+            chosen = np.arange(own, dtype=int64) if chosen is None else chosen
+            column.owner = within(chosen, column.view.shape[0], False)
             column.rows = words_of(column.owner, own)
             columns.append(column)
         return columns or None

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from loaderpool._batch import SharedList
-from loaderpool._compat import Substitute
+from loaderpool._compat import Originals
 from loaderpool._errors import raise_if_from_handler
 from loaderpool.torch._locator import PLAIN_SEQUENCES, Locator
-from loaderpool._compat import Originals
 
 from . import originals
 from .fused import Fused
@@ -65,17 +64,18 @@ _READERS = {
 }
 
 
-class FusedImages(Substitute):
-    """The user's code may change anything, so data and settings are read for each sample, and functions each batch."""
+class Readers:
+    """Stands in for the dataset. Unlike the hooks, it works without workers, and writes straight into the batch.
 
-    name = "torchvision's steps are fused"
+    The user's code may change anything, so data and settings are read for each sample, and functions each batch.
+    """
 
     def __init__(self, dataset: Any, defer: bool) -> None:
         self._dataset, self._locator, self._defer = dataset, Locator(), defer
-        # By id. The values of `_methods` and `_fused` keep the keys' objects alive.
+        # By id. The values of `_methods` and `fused` keep the keys' objects alive.
         self._methods: dict[int, Originals] = {}
         self._readers: dict[int, Reader | None] = {}  # for this batch
-        self._fused: dict[int, Fused] = {}
+        self.fused: dict[int, Fused] = {}
         self._examined: set[Fused] = set()  # for this batch
 
     def start_batch(self) -> None:
@@ -99,10 +99,10 @@ class FusedImages(Substitute):
         except (AttributeError, LookupError, TypeError, ValueError) as error:  # the dataset will say what is wrong
             raise_if_from_handler(error)
             return None
-        if (fused := self._fused.get(id(part.transform))) is None:
-            if len(self._fused) > len(self._methods):  # some have been replaced
-                self._fused = {}
-            fused = self._fused[id(part.transform)] = Fused(part.transform, self._defer)
+        if (fused := self.fused.get(id(part.transform))) is None:
+            if len(self.fused) > len(self._methods):  # some have been replaced
+                self.fused = {}
+            fused = self.fused[id(part.transform)] = Fused(part.transform, self._defer)
         if fused not in self._examined:
             fused.examine_for_batch()
             self._examined.add(fused)
@@ -117,11 +117,11 @@ class FusedImages(Substitute):
         return image, target if part.target_transform is None else part.target_transform(target)
 
     def agrees(self, index: Any) -> bool | None:
-        if (found := self._find(index)) is None or not found[2].runs():
+        if (found := self._find(index)) is None or not found[2]._runs():
             return None
         part, place, fused, load, target = found
         bare = copy.copy(part)
         bare.transform = bare.target_transform = None
         image, their_target = bare[place]
         same_target = type(target) is type(their_target) and bool(np.array_equal(target, their_target))
-        return same_target and fused.agrees(image, load)
+        return same_target and fused._agrees(image, load)

@@ -19,8 +19,8 @@ from loaderpool._native.pictures import Picture, Pixels
 from loaderpool._random import generators
 
 from . import draws, originals, pillow
-from .pointwise import apply
-from .steps import Parts, Run
+from .runs import Run
+from .steps import Parts, name_of
 
 _ANY_TENSOR = (torch.empty(0, device="cpu"),)
 
@@ -31,12 +31,13 @@ class Fused:
     Its public attributes are the transform's, so that a program can go on changing `transforms` or `size`.
     """
 
-    _parts: Parts | None = None
     _examined: Parts | None = None
     _trusted = True
+    _cuts = 0  # how often it has been cut into parts
 
     def __init__(self, transform: Any, defer: bool = False) -> None:
         load_framework()  # which tells the native code about tensors
+        self._parts: dict[bool, Parts] = {}  # by whether they are for tensors
         self._given, self._defer = transform, defer  # its id is some callers' key
         self._transform: Any = transform._transform if type(transform) is Fused else transform
 
@@ -48,18 +49,19 @@ class Fused:
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value) if name.startswith("_") else setattr(self._transform, name, value)
 
-    def _current(self) -> Parts | None:
+    def _current(self, on_tensors: bool = False) -> Parts | None:
         """None where torch's defaults differ, a mode such as a default device is on, or a library is patched."""
         if not self._trusted or torch.get_default_dtype() is not torch.float32 or has_torch_function(_ANY_TENSOR):
             return None
-        if (parts := self._parts) is not None and not parts.is_current():
+        if (parts := self._parts.get(on_tensors)) is not None and not parts.is_current():
             parts = None
         if parts is not None and parts is self._examined:
             return parts
         if not originals.COMMON.are_intact():  # first, since making the parts tries Pillow out
             return None
         if parts is None or not parts.methods.is_unchanged():
-            parts = self._parts = Parts(self._transform)
+            parts = self._parts[on_tensors] = Parts(self._transform, on_tensors)
+            self._cuts += 1
         return parts if parts.libraries_are_intact() else None
 
     def examine_for_batch(self) -> None:
@@ -77,18 +79,21 @@ class Fused:
                 return self.of_file(io.BytesIO(image), *others)
             if callable(getattr(image, "read", None)):  # Pillow's protocol for a file
                 return self.of_file(image, *others)
-        if others or (parts := self._current()) is None:
+        if others or (parts := self._parts_for(image)) is None:
             return self._transform(image, *others)
-        return self._apply(parts.parts, image)
+        return parts(image, self._defer)
+
+    def _parts_for(self, value: Any) -> Parts | None:
+        return self._current(isinstance(value, torch.Tensor))
 
     def of_file(self, file: IO[bytes], *others: Any) -> Any:
         image: Image.Image = Image.open(file)
-        if not others and (parts := self._current()) is not None and parts.head is not None:
+        if not others and (parts := self._current()) and parts.head and pillow.is_unread_jpeg(image):
             # torchvision decodes first, and so draws nothing for a damaged file.
-            picture = pillow.from_jpeg(image, draws.undo_later(parts.draws_from_python))
-            if picture is not None and parts.head.pays_for(picture, decodes=True):
-                return self._from_picture(parts, parts.head, picture, image.info)
-            del picture  # which holds the image
+            source = pillow.from_jpeg(image, draws.undo_later(parts.draws_from_python))
+            if parts.head.pays_for(source, decodes=True):
+                return self._from_source(parts, parts.head, source, image.info)
+            del source  # which holds the image
         image = image.convert("RGB")
         return self(image, *others)
 
@@ -97,37 +102,35 @@ class Fused:
         if (parts := self._current()) is None:
             return NotImplemented
         height, width = array.shape[:2]
-        picture = Picture(Pixels(array), width, height, 3 if array.ndim == 3 else 1)
+        source = pillow.Source(Pixels(array), width, height, 3 if array.ndim == 3 else 1)
         if parts.head is None or not pillow.is_within_limits(width, height):
-            return self._apply(parts.parts, pillow.to_image(picture, {}))
-        return self._from_picture(parts, parts.head, picture, {})
+            return parts(pillow.to_image(Picture(*source), {}), self._defer)
+        return self._from_source(parts, parts.head, source, {})
 
-    def _from_picture(self, parts: Parts, head: Run, picture: Picture, info: dict[Any, Any]) -> Any:
+    def _from_source(self, parts: Parts, head: Run, source: pillow.Source, info: dict[Any, Any]) -> Any:
         if len(parts.parts) == 1:
-            return head.finish(picture, info, self._defer)
-        return self._apply(parts.parts[1:], head.finish(picture, info, False))
+            return head.finish(source, info, self._defer)
+        return parts(head.finish(source, info, False), self._defer, start=1)
 
-    def _apply(self, parts: list[Any], value: Any) -> Any:
-        value, last = apply(parts[:-1], value), parts[-1]
-        return last(value, self._defer) if type(last) is Run else last(value)
+    def _runs(self, on_tensors: bool = False) -> list[Run]:
+        return parts.runs if (parts := self._current(on_tensors)) else []
 
-    def runs(self) -> list[Run]:
-        return [part for part in parts.parts if type(part) is Run] if (parts := self._current()) else []
-
-    def agrees(self, image: Image.Image, load: Callable[["Fused"], Any]) -> bool:
-        """Whether each run gives what its steps give. `load` must pass `image` to a Fused, in any form.
+    def _agrees(self, value: Any, load: Callable[["Fused"], Any]) -> bool:
+        """Whether each run gives what its steps give. `load` must pass `value` to a Fused, in any form.
 
         No other step is tried, since it may have a state of its own. So a later run is tried on a stand-in.
         """
-        for run in self.runs():
-            if self._parts is not None and run is self._parts.head:
+        for run in self._runs(on_tensors := isinstance(value, torch.Tensor)):
+            if run is (parts := self._parts[on_tensors]).head:
                 twin = Fused(self._transform, self._defer)
-                twin._parts = copy.copy(self._parts)
-                twin._parts.parts, given, ours = [run], image, partial(load, twin)
+                twin._parts = {on_tensors: copy.copy(parts)}
+                twin._parts[on_tensors].parts, given, ours = [run], value, partial(load, twin)
             else:
-                given = image.convert("RGB").resize((100, 90), Image.Resampling.NEAREST)
-                ours = partial(run, given)
-            if _outcome(partial(apply, run.steps, given)) != _outcome(ours):
+                ours = partial(run, given := run.example(made_up()))
+            counts = run.served, run.missed
+            agrees = _outcome(ours) == _outcome(partial(run.unfused, given))
+            run.served, run.missed = counts
+            if not agrees:
                 return False
         return True
 
@@ -136,11 +139,13 @@ class Fused:
 
     def __repr__(self) -> str:
         parts = current.parts if (current := self._current()) else [self._transform]
-        return f"fuse({', '.join(repr(part) if type(part) is Run else _name(part) for part in parts)})"
+        return f"fuse({', '.join(repr(part) if isinstance(part, Run) else name_of(part) for part in parts)})"
 
 
-def _name(step: Any) -> str:
-    return str(getattr(step, "__name__", type(step).__name__))
+def made_up() -> Image.Image:
+    return Image.frombytes("RGB", (40, 30), np.random.default_rng(0).bytes(3600)).resize(
+        (333, 290), Image.Resampling.NEAREST
+    )
 
 
 def _describe(value: Any) -> Any:
@@ -160,18 +165,21 @@ def _outcome(make: Callable[[], Any]) -> Any:
 
 def _passes_trial(fused: Fused) -> bool:
     """It calls nothing that the program has patched."""
-    image = Image.frombytes("RGB", (40, 30), np.random.default_rng(0).bytes(3600)).resize((333, 290))
+    image = made_up()
+    tensor = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    if not fused._agrees(tensor, lambda twin: twin(tensor)):
+        return False
     if not originals.jpeg_is_intact():
-        return fused.agrees(image, lambda twin: twin(image))
+        return fused._agrees(image, lambda twin: twin(image))
     image.save(file := io.BytesIO(), "JPEG")
-    return fused.agrees(Image.open(file).convert("RGB"), lambda twin: twin(file.getvalue()))
+    return fused._agrees(Image.open(file).convert("RGB"), lambda twin: twin(file.getvalue()))
 
 
 def checked(transform: Any) -> Fused:
     """One that has been tried on a made-up photograph, since another torchvision might draw or round otherwise."""
     fused = Fused(transform)
     with ignoring(Exception):  # such as a low limit on pixels
-        fused._trusted = not fused.runs() or _passes_trial(fused)
+        fused._trusted = not (fused._runs() or fused._runs(on_tensors=True)) or _passes_trial(fused)
     if not fused._trusted:
         warn(
             "fuse() gave other results than the transform itself, so the transform runs as it is. The images are "

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from PIL import Image, JpegImagePlugin
 
-from loaderpool.torch import _private
 from loaderpool._compat import Originals, is_defined_as, resolve
+from loaderpool.torch import _private
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _F1, _PIL, _TENSOR = f"{_V1}.functional", f"{_V1}._functional_pil", f"{_V1}._functional_tensor"
@@ -34,6 +34,7 @@ V1 = Originals.listed({
     _TENSOR: "normalize convert_image_dtype _max_value",
 })  # fmt: skip
 
+PRESETS = Originals.listed({f"{_V1}._presets": f"F={_F1} torch=torch"})
 TIMM = Originals.listed({"timm.data.transforms": f"F={_F1} random=random"})
 
 _GEOMETRY = ("center_crop", "crop", "horizontal_flip", "vertical_flip", "pad", "resize", "resized_crop")
@@ -70,6 +71,14 @@ _PIL_KERNELS = {
 }
 _TENSOR_KERNELS = {"normalize": (f"{_F2}._misc", "normalize_image"), "to_dtype": (f"{_F2}._misc", "to_dtype_image")}
 
+_GEOMETRY_ON_TENSORS = Originals.listed({
+    f"{_F2}._geometry": " ".join(f"{name}_image" for name in _GEOMETRY)
+    + " _pad_with_scalar_fill _parse_pad_padding _do_native_uint8_resize_on_cpu"
+    + " interpolate=torch.nn.functional:interpolate torch_pad=torch.nn.functional:pad",
+    "torch:Tensor": "__getitem__ flip reshape",
+})  # fmt: skip
+_GEOMETRY_KERNELS = {name: (f"{_F2}._geometry", f"{name}_image") for name in _GEOMETRY}
+
 JPEG = Originals.listed({
     "PIL.Image": "open",
     "PIL._imaging": "jpeg_decoder",
@@ -95,30 +104,32 @@ def jpeg_is_intact() -> bool:
 class _V2Originals:
     """Its functions, and the kernels that are registered for them."""
 
-    _latest: tuple[list[Any], list[Any], bool] | None = None  # the functions, their kernels and the verdict
+    def __init__(self, functions: Originals, for_images: dict[str, Any], for_tensors: dict[str, Any]) -> None:
+        self._functions, self._for_images, self._for_tensors = functions, for_images, for_tensors
+        self._latest: tuple[list[Any], list[Any], bool] | None = None  # the functions, their kernels and the verdict
 
     def are_intact(self) -> bool:
-        if not _V2_FUNCTIONS.are_intact():
+        if not self._functions.are_intact():
             return False
         registry = getattr(sys.modules.get(f"{_F2}._utils"), "_KERNEL_REGISTRY", {})
         if (latest := self._latest) is None or list(map(registry.get, latest[0])) != latest[1]:
-            names = [*_PIL_KERNELS, *_TENSOR_KERNELS]
+            names = [*self._for_images, *self._for_tensors]
             functions = [resolve(f"{_V2}._utils:{name}" if name == "get_size" else f"{_F2}:{name}") for name in names]
             kernels = [dict(registry.get(function, {})) for function in functions]
-            latest = self._latest = functions, kernels, all(map(_are_own_kernels, names, kernels))
+            latest = self._latest = functions, kernels, all(map(self._are_own_kernels, names, kernels))
         return latest[2]
 
-
-def _are_own_kernels(name: str, kernels: dict[type, Any]) -> bool:
-    if name in _PIL_KERNELS:
-        kinds = [kind for kind in kernels if issubclass(kind, Image.Image)]
-        return kinds == [Image.Image] and is_defined_as(kernels[Image.Image], *_PIL_KERNELS[name])
-    plain, wrapper = kernels.get(torch.Tensor), kernels.get(resolve("torchvision.tv_tensors:Image"))
-    return (
-        is_defined_as(plain, *_TENSOR_KERNELS[name])
-        and getattr(wrapper, "__wrapped__", None) is plain
-        and getattr(wrapper, "__globals__", None) is vars(sys.modules[f"{_F2}._utils"])
-    )
+    def _are_own_kernels(self, name: str, kernels: dict[type, Any]) -> bool:
+        if name in self._for_images:
+            kinds = [kind for kind in kernels if issubclass(kind, Image.Image)]
+            return kinds == [Image.Image] and is_defined_as(kernels[Image.Image], *self._for_images[name])
+        plain, wrapper = kernels.get(torch.Tensor), kernels.get(resolve("torchvision.tv_tensors:Image"))
+        is_wrapper = getattr(wrapper, "__wrapped__", None) is plain
+        is_wrapper &= getattr(wrapper, "__globals__", None) is vars(sys.modules[f"{_F2}._utils"])
+        return is_defined_as(plain, *self._for_tensors[name]) and (is_wrapper or wrapper is plain)
 
 
-V2 = _V2Originals()
+V2 = _V2Originals(_V2_FUNCTIONS, _PIL_KERNELS, _TENSOR_KERNELS)
+V2_ON_TENSORS = _V2Originals(
+    _GEOMETRY_ON_TENSORS, {}, {**_GEOMETRY_KERNELS, "get_size": (f"{_F2}._meta", "get_size_image")}
+)

@@ -5,12 +5,13 @@ import io
 import os
 from collections.abc import Callable
 from operator import attrgetter
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from loaderpool._native.pictures import LONGEST_SIDE, JpegLibrary, Picture, Pixels
+from loaderpool._errors import raise_if_from_handler
+from loaderpool._native.pictures import LONGEST_SIDE, JpegLibrary, Picture, Pixels, exported_pixels
 
 from . import originals
 
@@ -19,7 +20,7 @@ BILINEAR, BICUBIC = int(Image.Resampling.BILINEAR), int(Image.Resampling.BICUBIC
 
 _STRIP_PIXELS = 1 << 19
 _READ_BYTES = 1 << 16
-_FILES = io.BufferedReader, io.BytesIO
+FILES = io.BufferedReader, io.BytesIO
 _CHANNELS = {"L": 1, "RGB": 3}
 _methods_of = attrgetter(*originals.IMAGE_METHODS)
 # Whether the height is resized before the width, from the old size and the new. It depends on Pillow's version.
@@ -30,6 +31,15 @@ _ORDERS: list[Callable[[int, int, int, int], bool]] = [
 ]
 # Sizes on either side of each of those conditions.
 _TRIALS = [(20, 30, 15, 20), (20, 31, 15, 20), (9, 12, 17, 11), (9, 12, 17, 19), (3, 300, 5, 9), (3, 301, 5, 9)]
+
+
+class Source(NamedTuple):
+    """What a Picture is made of."""
+
+    pixels: Pixels | Callable[[int, int, int, int], Pixels]
+    width: int
+    height: int
+    channels: int
 
 
 def is_within_limits(width: int, height: int) -> bool:
@@ -45,7 +55,7 @@ def resize_order() -> Callable[[int, int, int, int], bool] | None:
 
     def agrees(order: Callable[..., bool], sizes: tuple[int, ...], filter_: int) -> bool:
         image = Image.frombytes("RGB", (sizes[0], sizes[1]), noise)
-        picture = Picture(functools.partial(_read, image), *image.size, 3)
+        picture = Picture(functools.partial(read, image), *image.size, 3)
         picture.resize(sizes[2], sizes[3], filter_, order(*sizes))
         return to_image(picture, {}).tobytes() == image.resize((sizes[2], sizes[3]), filter_).tobytes()
 
@@ -66,8 +76,21 @@ def _bytes_of(image: Image.Image, left: int, top: int, width: int, height: int) 
     return np.ndarray((height, width, 4), np.uint8, image.tobytes("raw", "RGBX"))
 
 
-def _read(image: Image.Image, left: int, top: int, width: int, height: int) -> Pixels:
-    """A large part goes strip by strip, since on its way out Pillow copies it three times."""
+def _memory_of(image: Image.Image) -> Pixels | None:
+    """Pillow exports it from 11.2 on, unless the image is so large that it lies in several blocks."""
+    if image.mode != "RGB" or (export := getattr(image.im, "__arrow_c_array__", None)) is None:
+        return None
+    try:
+        return exported_pixels(export(), *image.size)
+    except ValueError as error:
+        raise_if_from_handler(error)
+        return None
+
+
+def read(image: Image.Image, left: int, top: int, width: int, height: int) -> Pixels:
+    """In place, or else strip by strip, since on its way out Pillow copies it three times."""
+    if (memory := _memory_of(image)) is not None:
+        return memory
     rows = max(1, _STRIP_PIXELS // width)
     if height <= rows:
         return Pixels(_bytes_of(image, left, top, width, height), left, top)
@@ -82,47 +105,53 @@ def _has_pillows_methods(image: Image.Image) -> bool:
     return inherits and originals.IMAGE_METHODS.isdisjoint(vars(image))
 
 
-def from_image(image: Any) -> Picture | None:
-    """None for anything but a plain grey or RGB image."""
+def is_plain(image: Any) -> bool:
+    """Whether it is a grey or RGB image that is Pillow's in every way."""
     if not (isinstance(image, Image.Image) and type(image).__module__.startswith("PIL.")):
-        return None
-    if image.mode not in _CHANNELS or not (is_within_limits(*image.size) and _has_pillows_methods(image)):
-        return None
-    image.load()
-    return Picture(functools.partial(_read, image), *image.size, _CHANNELS[image.mode])
+        return False
+    return image.mode in _CHANNELS and is_within_limits(*image.size) and _has_pillows_methods(image)
 
 
-def from_jpeg(image: Image.Image, on_failure: Callable[[], object]) -> Picture | None:
-    """For an image that has just been opened, and is to be RGB. Only what is needed of it will be decoded."""
-    if type(image) is not JpegImagePlugin.JpegImageFile or image.mode not in _CHANNELS:
-        return None
-    if not (jpeg_library() and is_within_limits(*image.size) and originals.jpeg_is_intact()):
-        return None
-    # Another plugin may have opened it, and asked for a draft or loaded it.
-    whole = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
-    if (file := image.fp) is None or image.tile != whole or image.decoderconfig or not _has_pillows_methods(image):
-        return None
+def from_image(image: Image.Image) -> Source:
+    """For a plain one that has been loaded."""
+    return Source(functools.partial(read, image), *image.size, _CHANNELS[image.mode])
 
-    def read(*box: int) -> Pixels:
+
+def is_unread_jpeg(image: Any) -> bool:
+    """Whether our decoding can stand in for Pillow's. Another plugin may have opened it, and asked for a draft."""
+    if type(image) is not JpegImagePlugin.JpegImageFile or image.fp is None or image.decoderconfig:
+        return False
+    is_whole = image.tile == [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
+    return is_whole and bool(jpeg_library()) and is_plain(image) and originals.jpeg_is_intact()
+
+
+def from_jpeg(image: Any, on_failure: Callable[[], object]) -> Source:
+    """For an unread JPEG that is to be RGB. Only what is needed of it will be decoded."""
+
+    def decode(*box: int) -> Pixels:
         try:
-            return jpeg_library().decode(_read_all(file), image.size, *box) or _read(image.convert("RGB"), *box)
+            return jpeg_library().decode(read_all(file), image.size, *box) or read(image.convert("RGB"), *box)
         except BaseException:
             on_failure()
             raise
 
-    return Picture(read, *image.size, 3)
+    file = image.fp
+    return Source(decode, image.width, image.height, 3)
 
 
-def _read_all(file: IO[bytes]) -> bytes:
+def read_all(file: IO[bytes]) -> bytes:
     """Pillow always passes a size, so a file-like object may need one."""
     file.seek(0)
-    return file.read() if type(file) in _FILES else b"".join(iter(lambda: file.read(_READ_BYTES) or b"", b""))
+    return file.read() if type(file) in FILES else b"".join(iter(lambda: file.read(_READ_BYTES) or b"", b""))
 
 
 def to_image(picture: Picture, info: dict[Any, Any]) -> Image.Image:
-    width, height = picture.size
-    array = np.empty((height, width, picture.channels), np.uint8)
-    picture.write(array.transpose(2, 0, 1))
-    image = Image.frombytes("L" if picture.channels == 1 else "RGB", picture.size, array.data)
+    image = Image.new("L" if picture.channels == 1 else "RGB", picture.size, None)
+    if (memory := _memory_of(image)) is not None:
+        picture.pack(memory)
+    else:
+        array = np.empty((image.height, image.width, picture.channels), np.uint8)
+        picture.write(array.transpose(2, 0, 1))
+        image.frombytes(array.data)
     image.info = {} if picture.padded else info.copy()
     return image

@@ -28,17 +28,21 @@ def check_pointwise(step: Any) -> None:
     require(isinstance(getattr(step, "dtype", torch.uint8), torch.dtype))
 
 
+def ramp(channels: int) -> Image.Image:
+    """An image that has every value once in each channel."""
+    values = np.arange(256, dtype=np.uint8).repeat(channels).tobytes()
+    return Image.frombytes("L" if channels == 1 else "RGB", (_RAMP_WIDTH, _RAMP_HEIGHT), values)
+
+
 class LookUp:
-    """The table is what the user's own steps make of every value, since each version rounds in its own way."""
+    """The table is what the user's own steps make of a ramp, since each version rounds in its own way."""
 
     def __init__(self, steps: Sequence[Any], channels: int) -> None:
-        ramp = np.arange(256, dtype=np.uint8).repeat(channels).tobytes()
-        image = Image.frombytes("L" if channels == 1 else "RGB", (_RAMP_WIDTH, _RAMP_HEIGHT), ramp)
-        self._model = apply(steps, image)
+        self._model = apply(steps, ramp(channels))
         plain = self._model.as_subclass(torch.Tensor)
         require(plain.shape == (channels, _RAMP_HEIGHT, _RAMP_WIDTH) and plain.is_cpu and not plain.requires_grad)
         require(plain.itemsize <= 8)
-        self.gives_floats = plain.is_floating_point()
+        self.gives_floats, self.gives_bytes = plain.is_floating_point(), plain.dtype is torch.uint8
         self._table = plain.reshape(channels, 256).contiguous()
         # Each stride is a number of whole planes, whole rows or single values.
         self._strides = [(step // 256, step % 256 // _RAMP_WIDTH, step % _RAMP_WIDTH) for step in plain.stride()]

@@ -1,23 +1,22 @@
 """Which steps we know, and cutting a transform into the runs that can be fused and the steps that can't."""
 
 import copy
-import math
+import itertools
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from loaderpool._errors import ignoring, raise_if_from_handler
-from loaderpool._native.pictures import Picture
-from loaderpool.torch import _private
 from loaderpool._compat import Watch, is_unpatched
+from loaderpool._errors import ignoring, raise_if_from_handler
+from loaderpool.torch import _private
 
-from . import geometry, originals, pillow
+from . import geometry, originals
 from .geometry import Change
-from .pointwise import LookUp, apply, check_pointwise
+from .pointwise import check_pointwise
+from .runs import Preset, Run
 
 _GEOMETRY: dict[str, Callable[[Any, bool], Change]] = {
     "CenterCrop": geometry.center_crop,
@@ -31,8 +30,9 @@ _GEOMETRY: dict[str, Callable[[Any, bool], Change]] = {
 _TO_TENSOR = {"MaybePILToTensor", "MaybeToTensor", "PILToTensor", "ToImage", "ToTensor"}
 _POINTWISE = {"ConvertImageDtype", "Normalize", "ToDtype", "ToPureTensor"}
 _FROM_TIMM = {"MaybePILToTensor", "MaybeToTensor", "RandomResizedCropAndInterpolation"}
-_SMALL_IMAGE = 128 * 128  # up to here, torchvision's time goes to its calls more than to the pixels
 _V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2."
+_PRESET = "ImageClassification"
+_MODULES = {**dict.fromkeys(_FROM_TIMM, "timm.data.transforms"), _PRESET: "torchvision.transforms._presets"}
 
 _V1_METHODS = "__call__", _private.MODULE_CALLEE, "forward", "get_params"
 _V2_METHODS = (
@@ -51,7 +51,7 @@ def _is_v2(step: Any) -> bool:
 
 def _is_from_library(step: Any) -> bool:
     module = type(step).__module__
-    return module == "timm.data.transforms" if type(step).__name__ in _FROM_TIMM else module == _V1 or _is_v2(step)
+    return module == _MODULES.get(type(step).__name__, _V1) or _is_v2(step)
 
 
 def _name_if_known(step: Any) -> str:
@@ -60,75 +60,89 @@ def _name_if_known(step: Any) -> str:
     return type(step).__name__ if is_known else ""
 
 
-@dataclass
-class Run:
-    """Steps that are done at once: changes of geometry, and then perhaps those that make a tensor."""
+def _change_for(step: Any, on_tensors: bool) -> Change | None:
+    """None for a step or a setting that we don't know."""
+    with ignoring(Exception):
+        if on_tensors:
+            geometry.require(_is_v2(step) and getattr(step, "antialias", True) is True)
+            geometry.require(getattr(step, "padding_mode", "constant") == "constant")
+            geometry.require(not hasattr(step, "fill") or type(_private.fill(step)) is int)
+        return _GEOMETRY[_name_if_known(step)](step, _is_v2(step))
+    return None
 
-    geometry: list[Any] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
-    tail: list[Any] = field(default_factory=list)
-    _look_ups: dict[int, LookUp | None] = field(default_factory=dict)
 
-    @property
-    def steps(self) -> list[Any]:
-        return self.geometry + self.tail
+def _changes(steps: list[Any], on_tensors: bool) -> list[Any]:
+    """For the first few."""
+    return list(itertools.takewhile(bool, (_change_for(step, on_tensors) for step in steps)))
 
-    def _look_up(self, channels: int) -> LookUp | None:
-        if channels not in self._look_ups:
-            self._look_ups[channels] = LookUp.of(self.tail, channels) if self.tail else None
-        return self._look_ups[channels]
 
-    @cached_property
-    def _resizes(self) -> bool:
-        return any("Resize" in type(step).__name__ for step in self.geometry)
+def _is_pointwise(step: Any, v2_only: bool) -> bool:
+    with ignoring(Exception):
+        check_pointwise(step)
+        return _name_if_known(step) in _POINTWISE and (_is_v2(step) or not v2_only)
+    return False
 
-    def pays_for(self, picture: Picture, decodes: bool) -> bool:
-        """Pillow crops, flips and copies a large image in less time than it takes to get at its pixels."""
-        if self._resizes or math.prod(picture.size) <= _SMALL_IMAGE:
-            return True
-        if decodes and any("Crop" in type(step).__name__ for step in self.geometry):
-            return True
-        return picture.channels == 3 and (look_up := self._look_up(3)) is not None and look_up.gives_floats
 
-    def __call__(self, value: Any, defer: bool = False) -> Any:
-        if (picture := pillow.from_image(value)) is None or not self.pays_for(picture, decodes=False):
-            return apply(self.steps, value)
-        return self.finish(picture, value.info, defer, value)
+def _keeps_bytes(step: Any) -> bool:
+    if (name := type(step).__name__) in ("ConvertImageDtype", "ToDtype"):
+        return step.dtype is torch.uint8
+    return name not in ("MaybeToTensor", "Normalize", "ToTensor")
 
-    def finish(self, picture: Picture, info: dict[Any, Any], defer: bool, original: Any = None) -> Any:
-        done = 0
-        for change in self.changes:
-            if not change(picture):
-                break
-            done += 1
-        else:
-            # torch's strides for an axis of length 1 follow rules of their own.
-            if (look_up := self._look_up(picture.channels)) is not None and 1 not in picture.size:
-                return look_up.defer(picture) if defer else look_up.make(picture)
-        image = pillow.to_image(picture, info) if picture.changed or original is None else original
-        return apply(self.steps[done:], image)
 
-    def __repr__(self) -> str:
-        return f"[{' + '.join(type(step).__name__ for step in self.steps)}]"
+def _image_run(steps: list[Any]) -> Run | None:
+    """Of the first few."""
+    if _name_if_known(steps[0]) == _PRESET:
+        with ignoring(Exception):
+            return Preset(steps[0])
+    count = len(changes := _changes(steps, on_tensors=False))
+    if count < len(steps) and (name := _name_if_known(steps[count])) in _TO_TENSOR:
+        # What v1 makes of a tv_tensors.Image depends on a global setting.
+        count += 1 + _count(steps[count + 1 :], lambda step: _is_pointwise(step, v2_only=name == "ToImage"))
+    return Run(steps[:count], changes) if count else None
+
+
+def _tensor_run(steps: list[Any], on_tensors: bool) -> Run | None:
+    def leads(step: Any) -> bool:
+        return _is_v2(step) and _name_if_known(step) in ("ToImage", "PILToTensor", "ToDtype") and _keeps_bytes(step)
+
+    lead = steps[: _count(steps, leads)]
+    if _V2[:-1] not in sys.modules or not (on_tensors or any(type(step).__name__ in _TO_TENSOR for step in lead)):
+        return None
+    changes = _changes(rest := steps[len(lead) :], on_tensors=True)
+    rest = rest[: len(changes) + _count(rest[len(changes) :], lambda step: _is_pointwise(step, v2_only=True))]
+    if not (changes or (on_tensors and not all(map(_keeps_bytes, rest)))):
+        return None
+    from .tensor_runs import TensorRun, resizes_as_we_know  # it imports v2, which takes long
+
+    are_intact = originals.V2.are_intact() and originals.V2_ON_TENSORS.are_intact()
+    return TensorRun(lead, rest, changes) if are_intact and resizes_as_we_know() else None
+
+
+def _count(steps: list[Any], suits: Callable[[Any], bool]) -> int:
+    return len(list(itertools.takewhile(suits, steps)))
 
 
 class Parts:
-    """A transform as it is just now: a list of Runs and of the steps between them."""
+    """A transform as it is just now, for PIL images or for tensors of bytes: Runs, and the steps between them."""
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: Any, on_tensors: bool) -> None:
         self.parts: list[Any] = []
+        self._hint: str | None = None  # about the first step that runs as it is
         self._watched: list[Any] = []
         self._classes: dict[type, list[str]] = {}  # with their methods, which may be patched or restored later
-        for step in self._flatten(transform):
-            if not self._join(step):
-                self.parts.append(step)
+        self._libraries: set[Any] = set()
+        self._cut(list(self._flatten(transform)), on_tensors)
+        self.runs = [part for part in self.parts if isinstance(part, Run)]
+        self.is_all_v2 = len(self.runs) == len(self.parts) and all(
+            _is_v2(step) for run in self.runs for step in run.steps
+        )
         self.draws_from_python = any(type(step).__name__ in _FROM_TIMM for step in self._watched)
-        self.head: Run | None = self.parts[0] if self.parts and type(self.parts[0]) is Run else None
+        self.head: Run | None = self.parts[0] if isinstance(self.parts[0], Run) else None
         self._settings: list[Any] = [vars(step) for step in self._watched]
         self._arrays = [v for each in self._settings for v in each.values() if isinstance(v, torch.Tensor | np.ndarray)]
         self._settings_were = [{name: _copied(name, value) for name, value in each.items()} for each in self._settings]
         self.methods = Watch(self._classes.items())
-        self._libraries = {originals.V2 if _is_v2(step) else originals.V1 for step in self._watched}
+        self._libraries |= {originals.V2 if _is_v2(step) else originals.V1 for step in self._watched}
         self._libraries |= {originals.TIMM} if self.draws_from_python else set()
         self._arrays_were = [array.tolist() for array in self._arrays]
 
@@ -142,26 +156,36 @@ class Parts:
         else:
             yield step
 
-    def _join(self, step: Any) -> bool:
-        name = _name_if_known(step)
-        last = self.parts[-1] if self.parts and type(self.parts[-1]) is Run else None
-        run = last if last is not None and bool(last.tail) == (name in _POINTWISE) else Run()
-        with ignoring(Exception):  # a setting that we don't know
-            if name in _GEOMETRY:
-                run.changes.append(_GEOMETRY[name](step, _is_v2(step)))
-                run.geometry.append(step)
-            elif name in _TO_TENSOR or (name in _POINTWISE and run is last):
-                check_pointwise(step)
-                # What v1 makes of a tv_tensors.Image depends on a global setting.
-                geometry.require(_is_v2(step) or not any(type(each).__name__ == "ToImage" for each in run.tail))
-                run.tail.append(step)
-            else:
-                return False
-            if run is last or not any(type(part) is Run and part.tail for part in self.parts):  # or it gets a tensor
-                self.parts += [] if run is last else [run]
-                self._watched.append(step)
-                return True
-        return False
+    def _cut(self, steps: list[Any], on_tensors: bool) -> None:
+        """A step of the user's may give anything. A run that gets what it isn't for runs its steps as they are."""
+        on_bytes = True
+        while steps:
+            run = on_bytes and (_tensor_run(steps, on_tensors) or (not on_tensors and _image_run(steps)))
+            count = len(run.names) if run else 1
+            taken, steps = steps[:count], steps[count:]
+            self.parts.append(run or taken[0])
+            if run:
+                self._watched += taken
+                self._libraries.update(run.libraries)
+            elif self._hint is None:
+                self._hint = _hint_for(taken[0], on_tensors, steps)
+            for step in filter(_is_from_library, taken):
+                if (name := type(step).__name__) == "ToPILImage":
+                    on_tensors, on_bytes = False, True
+                elif name in _TO_TENSOR or name in _POINTWISE or name == _PRESET:
+                    on_tensors, on_bytes = True, on_bytes and name != _PRESET and _keeps_bytes(step)
+
+    def __call__(self, value: Any, defer: bool = False, start: int = 0) -> Any:
+        for part in self.parts[start:-1]:
+            value = part(value)
+        return last(value, defer) if isinstance(last := self.parts[-1], Run) else last(value)
+
+    def hint(self) -> str | None:
+        """What is left slow, and what to change."""
+        for run in self.runs:
+            if run.missed > run.served:
+                return f"{run.names[0]} runs as it is, since it gets no RGB images of bytes. Convert them first"
+        return self._hint
 
     def is_current(self) -> bool:
         """Programs change sizes, lists of steps and much else while they train."""
@@ -174,6 +198,21 @@ class Parts:
 
     def libraries_are_intact(self) -> bool:
         return all(library.are_intact() for library in self._libraries)
+
+
+def name_of(step: Any) -> str:
+    return str(getattr(step, "__name__", type(step).__name__))
+
+
+def _hint_for(step: Any, on_tensors: bool, later: list[Any]) -> str:
+    name, is_known = name_of(step), _name_if_known(step) in _GEOMETRY
+    if is_known and on_tensors:
+        return f"{name} runs as it is on these tensors. Put it before the step that makes a tensor"
+    if is_known:
+        return f"{name} runs as it is with these settings. Bilinear and bicubic resizing with antialiasing are fused"
+    if any("Crop" in type(each).__name__ or "Resize" in type(each).__name__ for each in later):
+        return f"{name} runs as it is, on the whole image. If you can, put it after the cropping and resizing"
+    return f"{name} runs as it is. If it takes long, do it to whole batches on the device"
 
 
 def _copied(name: str, value: Any) -> Any:

@@ -1,0 +1,66 @@
+"""A transform that a hook has come upon. It is fused once it has given what its steps give on a real input."""
+
+import threading
+from typing import Any
+
+import torch
+from PIL import Image
+from torchvision.transforms import Compose
+from torchvision.transforms.functional import pil_to_tensor
+
+from . import late, pillow
+from .fused import Fused, made_up
+from .steps import Parts
+
+_LABELS = {int, float, bool, str, type(None)}  # v2's steps hand these on as they are
+_CHECKS = 2
+_SPARE_CUTS, _CALLS_PER_CUT = 8, 8  # cutting it anew after a change takes as long as a few calls save
+
+
+class Hooked:
+    differs = False
+
+    def __init__(self, steps: list[Any]) -> None:
+        self.fused = Fused(Compose(steps))
+        self._checks = {False: _CHECKS, True: _CHECKS}  # that are still due, by whether the input is a tensor
+        self._waiting: list[Any] = []
+        self._calls = 0
+
+    def parts_for(self, inputs: tuple[Any, ...], fetching_thread: int | None) -> Parts | None:
+        """None leaves the call to the transform."""
+        value, fused, self._calls = inputs[0], self.fused, self._calls + 1
+        if self.differs or fused._cuts > _SPARE_CUTS + self._calls // _CALLS_PER_CUT:
+            return None
+        if len(inputs) > 1 and not _LABELS.issuperset(map(type, inputs[1:])):
+            return None
+        if (parts := fused._parts_for(value)) is None or not parts.runs:
+            return None
+        if self._checks[isinstance(value, torch.Tensor)]:
+            if threading.get_ident() != fetching_thread:  # another thread's draws would look like a difference
+                self._waiting = self._waiting or [_specimen(value)] * self._checks[isinstance(value, torch.Tensor)]
+                return None
+            self._check(_specimen(value))
+        return None if self.differs else parts
+
+    def _check(self, value: Any) -> None:
+        """Late decoding starts with the first, so that the second tries it."""
+        self._checks[isinstance(value, torch.Tensor)] -= 1
+        self.differs |= not self.fused._agrees(value, lambda twin: twin(value))
+        if isinstance(value, Image.Image):
+            late.start()
+
+    def catch_up(self) -> None:
+        """Between batches, when no other thread fetches."""
+        while self._waiting:
+            self._check(self._waiting.pop())
+
+    def close(self) -> None:
+        late.stop()
+
+
+def _specimen(value: Any) -> Any:
+    """A copy to try both ways, or else something made up. A file that is damaged must fail only once, in its turn."""
+    if not isinstance(value, torch.Tensor):
+        return value.copy() if pillow.is_plain(value) and not getattr(value, "tile", None) else made_up()
+    is_image = value.dtype is torch.uint8 and value.ndim == 3 and value.layout is torch.strided
+    return value.clone() if is_image else pil_to_tensor(made_up())

@@ -1,0 +1,90 @@
+"""The shortcut to samples whose images go through torchvision's transforms. It imports Pillow late."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from loaderpool._compat import Shortcut
+from loaderpool._errors import ignoring
+from loaderpool.torch._locator import Locator
+
+from .hooks import Hooks
+
+if TYPE_CHECKING:
+    from .datasets import Readers
+
+_LOOKED_AT, _COMPARED = 16, 2  # samples
+_PATIENCE = 8  # batches in which no transform was called
+_TOLD = 8  # batches for which the stats are brought up to date, and then one in so many
+_ALL, _SOME = "torchvision's steps are fused", "some of torchvision's steps are fused"
+_NO_WORKERS = "{}'s transform is fused only in workers. Set num_workers, or wrap the transform in loaderpool.torch.fuse"
+
+
+def _holds_transform(value: Any, depth: int) -> bool:
+    if type(value).__module__.startswith("torchvision.transforms."):
+        return True
+    inside = getattr(value, "__dict__", None) if depth and not isinstance(value, type) else None
+    return type(inside) is dict and any(_holds_transform(each, depth - 1) for each in list(inside.values())[:32])
+
+
+class _Images(Shortcut):
+    """Readers serve torchvision's own datasets, and in a worker hooks serve any other."""
+
+    def __init__(self, dataset: Any, defer: bool, hooks: Hooks | None, threads: int) -> None:
+        self._dataset, self._defer, self._hooks, self._threads = dataset, defer, hooks, threads
+        self._readers: Readers | None = None
+        self._batches = 0
+
+    def samples(self, indices: Sequence[Any], before_sample: Callable[[int], None]) -> Any:
+        self._batches += 1
+        if self._hooks is not None:
+            self._hooks.start_batch(is_alone=self._threads == 1)
+        if self._batches == 1 and self._dataset is not None:
+            self._readers = self._checked_readers(indices[:_LOOKED_AT], before_sample)
+        if self._readers is not None:
+            self._readers.start_batch()
+        return self._readers
+
+    def _checked_readers(self, indices: Sequence[Any], before_sample: Callable[[int], None]) -> "Readers | None":
+        locator, parts, agreed = Locator(), [], 0
+        with ignoring(Exception):
+            parts = [locator.locate(self._dataset, index)[0] for index in indices]
+        if any(type(part).__module__.startswith("torchvision.datasets.") for part in parts):
+            from .datasets import Readers
+
+            readers = Readers(self._dataset, self._defer)
+            for offset, index in enumerate(indices):
+                before_sample(offset)
+                with ignoring(Exception):  # a bad sample, which will raise again in its turn
+                    if (agrees := readers.agrees(index)) is False:
+                        self.differs = True
+                        return None
+                    agreed += bool(agrees)
+                if agreed == _COMPARED:
+                    break
+            if agreed:
+                return readers
+        if self._hooks is None and parts and _holds_transform(parts[0], depth=2):
+            self.hint = _NO_WORKERS.format(type(parts[0]).__name__)
+        return None
+
+    def end_batch(self) -> None:
+        hooked = list(self._hooks.hooked.values()) if self._hooks else []
+        self.differs |= any(each.differs for each in hooked)
+        self.is_spent = not (self._readers or (self._hooks and (self._hooks.was_called or self._batches < _PATIENCE)))
+        if self._batches <= _TOLD or not self._batches % _TOLD:
+            fused = [each.fused for each in hooked] + list(self._readers.fused.values() if self._readers else ())
+            cuts = [parts for each in fused for parts in each._parts.values()]
+            self.hint = next(filter(None, (parts.hint() for parts in cuts)), None if cuts else self.hint)
+            if any(run.served for parts in cuts for run in parts.runs):
+                self.name = _SOME if self.hint else _ALL
+
+    def close(self) -> None:
+        if self._hooks is not None:
+            self._hooks.close()
+
+
+def image_shortcut(dataset: Any, defer: bool, in_worker: bool, threads: int) -> Shortcut | None:
+    if "torchvision.transforms" not in sys.modules:
+        return None
+    return _Images(dataset, defer, Hooks() if in_worker else None, threads)
