@@ -1,4 +1,4 @@
-"""Runs loaderpool and its peers on the same work. Once every part has a result, rewrites the docs' figures."""
+"""Runs loaderpool and its peers on the same work. Rewrites each table in the docs whose parts all have a result."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from typing import Any
 
 from bench import cluster, costs, drop_in, image_peers, report, speed
 from bench.isolation import in_fresh_process
-from bench.jobs import JOBS, OVERHEADS
+from bench.jobs import ALL
 from bench.peers import PEERS
 from bench.workloads import WORKLOADS
 
@@ -20,7 +20,7 @@ MEMORY = {
 
 
 def main() -> None:
-    parts = [*JOBS, *OVERHEADS, *WORKLOADS, "image-peers", "wait", "memory", "scaling", "cluster"]
+    parts = [*ALL, *WORKLOADS, "image-peers", "wait", "memory", "scaling", "cluster"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="part", help=f"any of: {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=3)
@@ -33,7 +33,7 @@ def main() -> None:
     saved.parent.mkdir(exist_ok=True)
     results: dict[str, Any] = json.loads(saved.read_text()) if arguments.parts and saved.exists() else {}
     for part in arguments.parts or parts:
-        if part in JOBS | OVERHEADS:
+        if part in ALL:
             results[part] = in_fresh_process(drop_in.measure, part, arguments.rounds)
             print(report.job_table({part: results[part]}), flush=True)
         elif part == "image-peers":
@@ -60,7 +60,7 @@ def main() -> None:
             print(f"{part}: {report.times(report.ratio(part, result))} ({row})", flush=True)
         if not peers:
             saved.write_text(json.dumps(results, indent=1))
-    if not peers and set(results) >= set(parts):
+    if not peers:
         report.write(results)
 
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.jobs import JOBS, OVERHEADS
+from bench.jobs import ALL
 from bench.speed import fingerprint, settle
 
 _LEAST_SECONDS = 0.25  # a quicker epoch is repeated
@@ -29,7 +29,7 @@ def measure(name: str, rounds: int) -> dict[str, dict[str, float]]:
 
     from loaderpool.torch import DataLoader
 
-    job = (JOBS | OVERHEADS)[name]
+    job = ALL[name]
     results: dict[str, dict[str, float]] = {"loaderpool": {}, "torch": {}}
     with tempfile.TemporaryDirectory() as folder:
         dataset, arguments = job.make(Path(folder))

@@ -1,5 +1,6 @@
 """Jobs as people write them for torch's loader. Only the import changes."""
 
+import importlib
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,25 +24,9 @@ def table(folder: Path) -> Made:
     return random_split(whole, [0.9, 0.1])[0], {"shuffle": True}
 
 
-class Windows:
-    """A language model's inputs and targets, cut from one long file of tokens."""
-
-    def __init__(self, path: Path, length: int) -> None:
-        self.tokens, self.length = np.memmap(path, np.uint16, "r"), length
-
-    def __len__(self) -> int:
-        return (len(self.tokens) - 1) // self.length
-
-    def __getitem__(self, index: int) -> Any:
-        import torch
-
-        window = self.tokens[index * self.length : (index + 1) * self.length + 1].astype(np.int64)
-        return torch.from_numpy(window[:-1]), torch.from_numpy(window[1:])
-
-
-def mapped_tokens(folder: Path) -> Made:
-    np.random.default_rng(0).integers(50_000, size=10_000_000, dtype=np.uint16).tofile(folder / "tokens")
-    return Windows(folder / "tokens", 1024), {"shuffle": True}
+def own(module: str, job: str, spelling: str, folder: Path) -> Made:
+    made = importlib.import_module(f"bench.{module}").DATASETS[job][spelling](folder)
+    return made if type(made) is tuple else (made, {"shuffle": True})
 
 
 def tokenizing(folder: Path) -> Made:
@@ -61,14 +46,6 @@ def tokenizing(folder: Path) -> Made:
         return tokenizer(batch, padding=True, truncation=True, max_length=128, return_tensors="pt")
 
     return random.Random(0).choices(texts, k=3200), {"shuffle": True, "collate_fn": collate}
-
-
-def tokenized_table(folder: Path) -> Made:
-    from datasets import Dataset
-
-    ids = np.random.default_rng(0).integers(50_000, size=(8000, 128))
-    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids[:, 0] % 2}
-    return Dataset.from_dict(columns).with_format("torch"), {"shuffle": True}
 
 
 def graphs(folder: Path) -> Made:
@@ -91,7 +68,7 @@ def large_rows(folder: Path) -> Made:
 
 
 class Indexed:
-    """A class of the user's own, for which there is no shortcut."""
+    """A class of the user's own. It has no shortcut where its keys are batches, or its rows require grad."""
 
     def __init__(self, *tensors: Any) -> None:
         self.tensors = tensors
@@ -138,7 +115,10 @@ def image_job(title: str, pipeline: str) -> Job:
 
 
 JOBS = {
-    "imagenet": image_job("ImageNet's training steps", "v1"),
+    "photos": Job(
+        "A class of one's own, ImageNet's training steps", partial(own, "own_images", "own", "convert"), 32, (0, 2)
+    ),
+    "imagenet": image_job("the same steps", "v1"),
     "imagenet-v2": image_job("the same in torchvision's v2", "v2"),
     "evaluation": image_job("`Resize` and `CenterCrop`", "evaluation"),
     "jitter": image_job("training with `ColorJitter`", "jitter"),
@@ -146,10 +126,37 @@ JOBS = {
     "cifar": Job("CIFAR, with a padded crop and a flip", photographs.cifar, 128, (0, 2)),
     "table": Job("`random_split` of a `TensorDataset`", table, 4096),
     "table-256": Job("`random_split` of a `TensorDataset`", table, 256),
-    "mapped": Job("Memory-mapped tokens", mapped_tokens, 32),
+    "rows": Job("A class of one's own over arrays", partial(own, "own_tables", "arrays", "tensor"), 256),
+    "mapped": Job("Memory-mapped tokens", partial(own, "own_tables", "windows", "one"), 32),
     "tokenizer": Job("A fast tokenizer in `collate_fn`", tokenizing, 32),
-    "arrow": Job("A tokenized Hugging Face table", tokenized_table, 32),
+    "arrow": Job("A tokenized Hugging Face table", partial(own, "own_tables", "hub-tokens", "shuffle"), 32),
     "graphs": Job("PyTorch Geometric graphs", graphs, 64),
+}
+
+# Code that people write themselves: its title, its batch size, and the names of its spellings.
+_OWN_IMAGES = {
+    "own": ("`Image.open`, then a `Compose`", 32, "convert v2 frame exif compose"),
+    "wrapped": ("`ImageFolder` in a subclass or a wrapper, or with a preset object", 32, "subclass split preset"),
+    "hub-images": ("A Hugging Face table of images", 32, "set_transform with_transform"),
+    "small": ("Small images in an array", 128, "fromarray grey ToPILImage"),
+    "weights": ("`weights.transforms()`", 32, "own folder"),
+    "to-image": ("v2, with `ToImage` first", 32, "own folder evaluation"),
+    "decode-image": ("v2, after `decode_image`", 32, "image label"),
+    "recipes": ("timm's recipe, RandAugment, random erasing", 32, "timm randaugment erasing"),
+}
+_OWN_TABLES = {
+    "arrays": ("Rows of arrays, made tensors", 256, "tensor from_numpy standardised"),
+    "dicts": ("A dict of them, behind `random_split`", 256, "arrays encodings"),
+    "frames": ("`frame.iloc[i]`", 256, "row places series"),
+    "windows": ("Windows of a token memmap", 32, "one two dict"),
+    "hub-tokens": ("A tokenized Hugging Face table, shuffled or selected", 32, "shuffle select columns"),
+    "folds": ("`SubsetRandomSampler`", 256, "list array tensor"),
+}
+SPELLINGS = {
+    f"{job}/{spelling}": Job(title, partial(own, module, job, spelling), batch_size, (workers,))
+    for module, jobs, workers in (("own_images", _OWN_IMAGES, 2), ("own_tables", _OWN_TABLES, 0))
+    for job, (title, batch_size, spellings) in jobs.items()
+    for spelling in spellings.split()
 }
 
 # What the loader itself costs, where there is next to no work and no worker.
@@ -168,3 +175,5 @@ OVERHEADS = {
     "inline-grad-own": Job("The same, with a class of one's own", partial(with_gradients, True), 200, (0,)),
     "inline-epoch": Job("Epochs of one batch", rows(32, shuffle=True), 32, (0,)),
 }
+
+ALL = JOBS | SPELLINGS | OVERHEADS

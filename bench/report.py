@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from bench.jobs import JOBS, OVERHEADS
+from bench.jobs import ALL, JOBS, OVERHEADS, SPELLINGS
 from bench.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
@@ -43,17 +43,26 @@ def job_table(results: dict[str, Any]) -> str:
     def cell(by_workers: dict[str, float]) -> str:
         return " / ".join(map(duration, by_workers.values()))
 
-    jobs = JOBS | OVERHEADS
     rows = [
         [
-            jobs[name].title,
-            str(jobs[name].batch_size or ""),
+            ALL[name].title,
+            str(ALL[name].batch_size or ""),
             *map(cell, result.values()),
             f"**{times(job_ratio(result))}**",
         ]
         for name, result in results.items()
     ]
     return table(["Job", "Batch", "loaderpool", "torch", "Ratio"], rows)
+
+
+def spelling_table(results: dict[str, Any]) -> str:
+    cells: dict[tuple[str, str], list[str]] = {}
+    for name, result in results.items():
+        job = SPELLINGS[name]
+        cells.setdefault((job.title, str(job.batch_size)), []).append(
+            f"{name.partition('/')[2]} **{times(job_ratio(result))}**"
+        )
+    return table(["Job", "Batch", "Ratio of each spelling"], [[*job, ", ".join(each)] for job, each in cells.items()])
 
 
 def row_of_times(by_loader: dict[str, float]) -> str:
@@ -156,8 +165,9 @@ def chart(jobs: dict[str, Any], path: Path) -> None:
 def headline(jobs: dict[str, Any]) -> str:
     ratios = {name: job_ratio(result) for name, result in jobs.items()}
     return (
-        f"With only the import changed, JPEG files with ImageNet's usual augmentation load {times(ratios['imagenet'])} "
-        f"as fast as with torch's loader.\nThese {len(ratios)} jobs range from {times(min(ratios.values()))} to "
+        "With only the import changed, a `Dataset` of your own that opens JPEG files and applies ImageNet's usual "
+        f"augmentation\nloads {times(ratios['photos'])} as fast as with torch's loader, and one over arrays "
+        f"{times(ratios['rows'])}. These {len(ratios)} jobs range from {times(min(ratios.values()))} to "
         f"{times(max(ratios.values()))}."
     )
 
@@ -171,19 +181,27 @@ def _fill(page: Path, sections: dict[str, str]) -> None:
 
 
 def write(results: dict[str, Any]) -> None:
-    speeds, jobs = ({name: results[name] for name in names} for names in (WORKLOADS, JOBS))
+    """Leaves a table as it is if one of its parts has no result."""
+
+    def all_of(names: Any) -> dict[str, Any] | None:
+        return {name: results[name] for name in names} if results.keys() >= set(names) else None
+
+    speeds, jobs = all_of(WORKLOADS), all_of(JOBS)
     sections = {
-        "machine": machine(),
-        "jobs": job_table(jobs),
-        "overheads": job_table({name: results[name] for name in OVERHEADS}),
-        "image-peers": row_of_times(results["image-peers"]),
-        "wait": row_of_times(results["wait"]),
-        "speed": speed_table(speeds),
-        "cpu": cpu_table(speeds),
-        "memory": memory_table(results["memory"]),
-        "scaling": scaling_table(results["scaling"]),
+        "jobs": (job_table, jobs),
+        "spellings": (spelling_table, all_of(SPELLINGS)),
+        "overheads": (job_table, all_of(OVERHEADS)),
+        "image-peers": (row_of_times, results.get("image-peers")),
+        "wait": (row_of_times, results.get("wait")),
+        "speed": (speed_table, speeds),
+        "cpu": (cpu_table, speeds),
+        "memory": (memory_table, results.get("memory")),
+        "scaling": (scaling_table, results.get("scaling")),
     }
-    _fill(ROOT / "docs/performance.md", sections)
-    _fill(ROOT / "docs/cluster.md", cluster_tables(results["cluster"]))
-    _fill(ROOT / "README.md", {"headline": headline(jobs)})
-    chart(jobs, ROOT / "docs/performance.png")
+    if filled := {name: show(result) for name, (show, result) in sections.items() if result}:
+        _fill(ROOT / "docs/performance.md", {"machine": machine(), **filled})
+    if "cluster" in results:
+        _fill(ROOT / "docs/cluster.md", cluster_tables(results["cluster"]))
+    if jobs:
+        _fill(ROOT / "README.md", {"headline": headline(jobs)})
+        chart(jobs, ROOT / "docs/performance.png")

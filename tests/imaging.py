@@ -69,6 +69,15 @@ def random_file(rng):
     )()
 
 
+def damaged_file(rng):
+    options = rng.choice([{}, {}, {"progressive": True}, {"restart_marker_blocks": 2}])
+    file = bytearray(encoded(photo(90, 120, rng.randrange(999)), subsampling=rng.randrange(3), **options))
+    at = rng.choice([rng.randrange(len(file)), rng.randrange(len(file)), rng.randrange(700), len(file) - 2])
+    junk = rng.choice([rng.randbytes(1), rng.randbytes(9), bytes([255, rng.randrange(256)]), b"\xff\xd9", b""])
+    file[at : rng.choice([at, at + len(junk), at + 50, len(file)])] = junk
+    return bytes(file)
+
+
 def random_geometry(rng, kit):
     side = rng.choice([1, 2, 7, 16, 33, 64])
     size = rng.choice([side, (side, rng.randint(1, 70)), [side]])
@@ -113,6 +122,19 @@ def random_tail(rng, kit):
     )
 
 
+def random_tensor_pipeline(rng, lead):
+    steps = [*lead, *[v2.ToDtype(torch.uint8, scale=True)] * rng.randrange(2)]
+    steps += [random_geometry(rng, v2) for _ in range(rng.randint(0, 3))]
+    if rng.random() < 0.2:
+        steps.insert(
+            rng.randint(len(lead), len(steps)), rng.choice([v2.ColorJitter(0.4), v2.Grayscale(), v2.ToImage()])
+        )
+    floats = [v2.ToDtype(rng.choice([torch.float32, torch.float32, torch.float16]), True), v2.Normalize(MEAN, STD)]
+    return v2.Compose(
+        steps + rng.choice([floats, floats[:1], [*floats, v2.ToPureTensor()], [v2.ToPureTensor()], [v2.Identity()]])
+    )
+
+
 def random_pipeline(rng):
     kit = rng.choice([v1, v2])
     steps = [random_geometry(rng, kit) for _ in range(rng.randint(1, 3))]
@@ -120,6 +142,8 @@ def random_pipeline(rng):
         steps.insert(rng.randint(0, len(steps)), rng.choice([kit.ColorJitter(0.4, 0.4), kit.Grayscale()]))
     if rng.random() < 0.2:
         steps = [kit.Compose(steps)]
+    if kit is v2 and rng.random() < 0.5:
+        return random_tensor_pipeline(rng, rng.choice([[v2.ToImage()], [v2.PILToTensor()]]))
     return kit.Compose(steps + random_tail(rng, kit))
 
 
@@ -129,6 +153,8 @@ def described(value):
     if isinstance(value, torch.Tensor):
         data = value.as_subclass(torch.Tensor).flatten().clone().view(torch.uint8).numpy().tobytes()
         return type(value), value.dtype, value.shape, value.stride(), data
+    if isinstance(value, dict):
+        return {name: described(part) for name, part in value.items()}
     return [described(part) for part in value] if isinstance(value, list | tuple) else value
 
 
@@ -140,7 +166,8 @@ def outcome(action, seed=0):
         try:
             result = described(action())
         except Exception as error:
-            result = type(error), str(error).partition(" at 0x")[0]
+            # torch names whichever bad index one of its threads comes to first.
+            result = type(error), type(error) is IndexError or str(error).partition(" at 0x")[0]
     return result, {str(each.message) for each in caught}, torch.get_rng_state().numpy().tobytes(), random.getstate()
 
 

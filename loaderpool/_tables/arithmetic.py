@@ -11,7 +11,7 @@ from loaderpool._native.rows import Irregular, calculate
 
 INT64 = np.dtype(np.int64)
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "/", "mod": "%"}
-_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 Kernel = Callable[[Any, Any], Any]
 
@@ -33,7 +33,7 @@ def _on_integers(sign: str, left: Any, right: Any) -> Any:
 def kernel_for(name: str, dtypes: list[np.dtype[Any]], result: np.dtype[Any]) -> tuple[Kernel, np.dtype[Any]] | None:
     """With the dtype that both sides are to have. Integers get 64 bits, and are then cast, which finds an overflow."""
     kinds = {dtype.kind for dtype in dtypes}
-    if name in _COMPARISONS:  # between floats of two sizes, each library rounds another side
+    if name in COMPARISONS:  # between floats of two sizes, each library rounds another side
         return (getattr(operator, name), INT64) if kinds <= set("biu") else None
     if result.kind == "f" and name in ("add", "sub", "mul", "truediv"):
         return partial(_on_floats, getattr(operator, name)), result

@@ -20,6 +20,18 @@ def varies(given: Any) -> bool:
     return any(type(value) is Rows for value in values_in(given))
 
 
+def span_of(whole: Value, window: slice, size: int) -> tuple[Rows, int]:
+    """Where each sample's slice starts, and the length that all must have."""
+    if window.step is not None or window.start is None or window.stop is None:
+        whole.refuse("takes a slice that isn't from one place to another of")
+    start = rows_of(whole.trace, window.start)
+    span = rows_of(whole.trace, window.stop).operate("sub", StandIn(start))
+    if not 0 < (length := int(span.model)) <= size:
+        whole.refuse("takes a slice that leaves")
+    span.require(length, "the samples' slices differ in length")
+    return start, length
+
+
 class Whole(Value):
     """The steps read its memory for each batch, so they see what the program writes there."""
 
@@ -83,11 +95,5 @@ class Whole(Value):
 
     def _windows(self, array: Any, axis: int, window: slice) -> tuple[Any, Rows]:
         """An array of all the windows, and which of them a sample takes."""
-        if window.step is not None or window.start is None or window.stop is None:
-            self.refuse("takes a slice that isn't from one place to another of")
-        start = rows_of(self.trace, window.start)
-        span = rows_of(self.trace, window.stop).operate("sub", StandIn(start))
-        if not 0 < (length := int(span.model)) <= array.shape[axis]:
-            self.refuse("takes a slice that leaves")
-        span.require(length, "the samples' slices differ in length")
+        start, length = span_of(self, window, array.shape[axis])
         return np.moveaxis(sliding_window_view(array, length, axis), (axis, -1), (0, axis + 1)), start

@@ -8,10 +8,10 @@ import numpy as np
 
 from loaderpool._native.rows import numbers_in, within
 
-from .arrays import varies
+from .arrays import span_of, varies
 from .rows import Rows, layout, rows_of
 from .trace import MISSING, Picked
-from .values import Method, Value, constants, shown
+from .values import Method, Value, constants, models, shown
 
 _MOST_ITEMS = 256  # that are looked at one by one
 
@@ -45,13 +45,27 @@ class Items(_Container):
         if not varies(key):
             return self.trace.wrap(self._item(constants(key)))
         if type(key) is slice:
-            self.refuse("takes a slice of")
+            return self._window(key)
         place, items = rows_of(self.trace, key), self.model
         read, (model, dtype) = place.as_index(), self._first_item(place)
         kept = _copied(model)
 
         def step(slots: list[Picked]) -> Picked:
             return numbers_in(items, within(read(slots), len(items), True), kept), None
+
+        return Rows.made_by(self.trace, step, dtype, model)
+
+    def _window(self, key: slice) -> Rows:
+        items, (start, length) = self.model, span_of(self, key, len(self.model))
+        read, (first, dtype), model = start.as_index(), self._first_item(start), items[models(key)]
+        kept, offsets = _copied(first), np.arange(length, dtype=np.int64)
+        if len(model) != length:
+            self.refuse("takes a slice that leaves")
+
+        def step(slots: list[Picked]) -> Picked:
+            starts = within(read(slots), len(items) - length + 1, False)
+            found = numbers_in(items, (starts[:, None] + offsets).ravel(), kept)
+            return found.reshape(len(starts), length, *found.shape[1:]), None
 
         return Rows.made_by(self.trace, step, dtype, model)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loaderpool._compat import blocks_of_frame
-from loaderpool._native.rows import Irregular, can_cast, take, within
+from loaderpool._native.rows import can_cast, take, within
 
 from .arrays import Whole, varies
 from .rows import Rows, layout, rows_of
@@ -145,7 +145,7 @@ class Frame(_Pandas):
         # A row of mixed columns holds objects, which only a cast makes an array of numbers.
         dtype = np.result_type(*arrays) if model.dtype == object else layout(self.trace, model)[0]
         if not all(map(can_cast, {dtype, *(array.dtype for array in arrays)})):
-            raise Irregular("a column has a dtype that can't be cast")
+            self.trace.decline("casts a column of float16 or uint64, which the libraries round in different ways")
 
         def step(slots: list[Picked]) -> Picked:
             wanted = rows(slots)

@@ -80,6 +80,8 @@ class _Text(Value):
 
 
 class HubTable(Value):
+    is_batched = False  # it is read through `__getitems__`, for which the NumPy format has other dtypes
+
     def describe(self) -> str:
         return "a Hugging Face table"
 
@@ -108,7 +110,8 @@ class HubTable(Value):
             self.refuse("takes anything but the sample's row from")
         self._check(trace)
         place = rows_of(trace, key)
-        read, row, data = place.as_index(), self.model[place.model], self._read("_data")
+        read, data = place.as_index(), self._read("_data")
+        row = self.model.__getitems__([place.model])[0] if self.is_batched else self.model[place.model]
         mapping = (indices := self._read("_indices")) and _chunks(indices.column(0), np.dtype(np.uint64), ())
 
         def locate(slots: list[Picked]) -> Picked:

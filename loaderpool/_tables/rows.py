@@ -12,7 +12,7 @@ from loaderpool._compat import framework
 from loaderpool._native.leaves import is_leaf
 from loaderpool._native.rows import Irregular, all_equal, array_over, can_cast, take
 
-from .arithmetic import INT64, kernel_for
+from .arithmetic import COMPARISONS, INT64, kernel_for
 from .trace import Picked, Step, Trace
 from .values import Method, StandIn, Value, constants, models, shown, value_of
 
@@ -110,7 +110,10 @@ class Rows(Value):
     def cast(self, dtype: np.dtype[Any]) -> "Rows":
         """A cast that can't fail is left to whoever copies the rows."""
         slot = old = self.slot
-        if dtype != self.dtype:
+        if self.dtype == np.float16 and dtype in (np.float32, np.float64):
+            read = self.reader()
+            slot = self.trace.add(lambda slots: (_widened(read(slots), dtype), None))
+        elif dtype != self.dtype:
             if not (can_cast(dtype) and can_cast(self.dtype)):
                 self.trace.decline(f"casts {self.dtype} to {dtype}, which the libraries round in different ways")
             if self.dtype == INT64 or not np.can_cast(self.dtype, dtype):
@@ -239,7 +242,10 @@ class Rows(Value):
         left, right = (self, rows_of(self.trace, other))[:: -1 if reflected else 1]
         # torch multiplies by the reciprocal there, and lists are joined or repeated.
         inverts = name == "truediv" and is_tensor(right.model) and not is_tensor(left.model)
-        if inverts or list in (type(left.model), type(right.model)):
+        # A tensor and an array are never equal, whatever they hold.
+        mixes = name in COMPARISONS and is_tensor(left.model) != is_tensor(right.model)
+        mixes &= any(isinstance(each.model, np.ndarray | np.generic) for each in (left, right))
+        if inverts or mixes or list in (type(left.model), type(right.model)):
             return super().operate(name, other)  # type: ignore[no-any-return]
         self.trace.rely_on(left.model, f"__{name}__")
         self.trace.rely_on(right.model, *[f"__r{name}__"] * hasattr(type(right.model), f"__r{name}__"))
@@ -271,6 +277,12 @@ class Rows(Value):
             self.refuse("changes")
         self.slot, self.model = result.slot, getattr(operator, f"i{name}")(self.model, models(other))
         return self
+
+
+def _widened(halves: Any, dtype: np.dtype[Any]) -> Any:
+    if np.isnan(wide := halves.astype(dtype)).any():
+        raise Irregular("a float16 is NaN, to which the libraries give different bits")
+    return wide
 
 
 def _aligned(rows: Rows, ndim: int) -> Callable[[list[Picked]], Any]:

@@ -42,7 +42,7 @@ class _GatherRows(Shortcut):
         return leaves if leaves is None or form is ... else _arranged(form, iter(leaves))
 
 
-def _table_of(dataset: Any, index: Any, stacking: Stacking, allowance: Iterator[int]) -> TableOf:
+def _table_of(dataset: Any, index: Any, is_batched: bool, stacking: Stacking, allowance: Iterator[int]) -> TableOf:
     kind = type(dataset)
     if next(allowance, None) is None:
         raise Declined(f"The dataset is made of more than {_MOST_PARTS} others. Join their arrays beforehand")
@@ -51,11 +51,13 @@ def _table_of(dataset: Any, index: Any, stacking: Stacking, allowance: Iterator[
     if kind is Arrays and Arrays.__getitem__ is _ARRAYS_GETITEM and not hasattr(dataset, "__getitems__"):
         form = tuple((name, None) for name in dataset._names) if dataset._names else ...
         return TableOf(Columns(lambda: dataset._columns), form, "Arrays")
-    if found := framework().table_of(dataset, index, partial(_table_of, stacking=stacking, allowance=allowance)):
+    is_batched &= hasattr(dataset, "__getitems__")
+    inner = partial(_table_of, is_batched=is_batched, stacking=stacking, allowance=allowance)
+    if found := framework().table_of(dataset, index, inner):
         return found
-    if getattr(dataset, "__getitems__", None) and not (is_hub_table(dataset) or framework().parts(dataset)):
+    if is_batched and dataset.__getitems__ and not (is_hub_table(dataset) or framework().parts(dataset)):
         raise Declined(f"{kind.__name__} has a __getitems__, which is called as it is")
-    return traced(dataset, index, stacking)
+    return traced(dataset, index, stacking, is_batched)
 
 
 def gathering(dataset: Any, indices: Any, stacking: Stacking) -> Shortcut | None:
@@ -64,4 +66,4 @@ def gathering(dataset: Any, indices: Any, stacking: Stacking) -> Shortcut | None
         return selected
     if not (indices := as_indices(indices)) or type(dataset) in (list, tuple, range):
         return None
-    return _GatherRows(_table_of(dataset, indices[0], stacking, iter(range(_MOST_PARTS))), stacking, indices.kind)
+    return _GatherRows(_table_of(dataset, indices[0], True, stacking, iter(range(_MOST_PARTS))), stacking, indices.kind)

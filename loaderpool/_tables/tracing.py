@@ -23,7 +23,7 @@ from .hub import HubTable, is_hub_table
 from .objects import Function, Object, bound_method, is_library
 from .rows import ARRAYS, Rows, is_tensor, rows_of
 from .trace import Declined, Trace
-from .values import StandIn, Value, value_of
+from .values import StandIn, Value, shown, value_of
 
 _CONSTANTS = {type(None), bool, int, float, str, bytes, type(...)}
 _CONSTANTS_OF_TORCH = "dtype", "device", "Size"
@@ -102,14 +102,17 @@ def _place(dataset: Any, error: BaseException) -> str:
     return f"{type(dataset).__name__}.__getitem__{f' ({own[-1]})' if own else ''}"
 
 
-def traced(dataset: Any, index: Any, stacking: Stacking) -> TableOf:
+def traced(dataset: Any, index: Any, stacking: Stacking, is_batched: bool) -> TableOf:
+    """With `is_batched`, the ordinary way would call its `__getitems__`, if it has one."""
     trace, leaves = Trace(_wrap), list[Rows]()
     if _is_debugged():
         raise Declined("A debugger is attached, so __getitem__ runs for each sample")
     try:
         if trace.watch(framework().defaults, by_value=True) is None:
             trace.decline("runs under a mode of torch's, such as a default device")
-        sample = _wrap(trace, dataset)[StandIn(Rows(trace, 0, INT64, (), index))]
+        if type(whole := _value_for(trace, dataset)) is HubTable:
+            whole.is_batched = is_batched
+        sample = shown(whole.index(StandIn(Rows(trace, 0, INT64, (), index))))
         form = _form_of(trace, sample, leaves)
         results = [(rows.slot, _model_leaf(rows, stacking)) for rows in leaves]
         if trace.refusal is not None:

@@ -6,19 +6,34 @@ import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import timm.data
 import torch
 import torchvision.transforms as v1
-from imaging import MEAN, STD, described, encoded, opened, outcome, photo, random_file, random_pipeline
+from imaging import (
+    MEAN,
+    STD,
+    damaged_file,
+    described,
+    encoded,
+    opened,
+    outcome,
+    photo,
+    random_file,
+    random_pipeline,
+    random_size,
+    random_tensor_pipeline,
+)
 from PIL import Image, ImageFile
+from torchvision import tv_tensors
 from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 from loaderpool._native import pictures
 from loaderpool.torch import fuse
-from loaderpool.torch._images import draws, originals, pillow
+from loaderpool.torch._images import draws, originals, pillow, tensor_runs
 from loaderpool.torch._images.fused import Fused
 
 FILE = encoded(photo(200, 150))
@@ -55,6 +70,28 @@ def test_random_pipelines_give_torchvisions_results_errors_and_draws(first, code
     assert fusing > 350
 
 
+@pytest.mark.parametrize("first", range(0, 1800, 600))
+@pytest.mark.sweep(3)
+def test_random_pipelines_on_tensors_give_torchvisions_results_and_layouts(first, code_path):
+    served = 0
+    for seed in range(first, first + 600):
+        rng = random.Random(seed)
+        tensor = v2.functional.pil_to_tensor(photo(*random_size(rng), seed))
+        tensor = rng.choice([tensor] * 4 + [tensor.contiguous()] * 3 + [tensor[:1], tensor[:, :, ::2], tensor.float()])
+        tensor = rng.choice([tensor, tv_tensors.Image(tensor)])
+        fused = Fused(transform := random_tensor_pipeline(rng, [v2.ToImage()] * rng.randrange(2)))
+        assert outcome(partial(fused, tensor), seed) == outcome(partial(transform, tensor), seed), seed
+        served += any(run.served for run in fused._runs(on_tensors=True))
+    assert served > 200
+
+
+def test_weights_that_only_torch_can_round_are_left_to_it(monkeypatch):
+    fused = fuse(transform := v2.Compose([v2.ToImage(), v2.RandomResizedCrop(9), v2.ToDtype(torch.float32)]))
+    monkeypatch.setattr(tensor_runs, "_moved", mock.Mock(side_effect=pictures.Unsure))
+    assert_alike(transform, fused)
+    assert tensor_runs._moved.called
+
+
 def test_any_crop_of_any_jpeg_is_pillows():
     library, decoded = pillow.jpeg_library(), 0
     for seed in range(600):
@@ -80,14 +117,8 @@ def test_damaged_files_give_what_pillow_gives_wherever_the_damage_is(tolerant, m
     transform = v1.Compose([v1.RandomResizedCrop(16, (0.02, 0.2)), v1.ToTensor()])
     fused, errors = fuse(transform), 0
     for seed in range(900):
-        rng = random.Random(seed)
-        options = rng.choice([{}, {}, {"progressive": True}, {"restart_marker_blocks": 2}])
-        file = bytearray(encoded(photo(90, 120, seed), subsampling=rng.randrange(3), **options))
-        at = rng.choice([rng.randrange(len(file)), rng.randrange(len(file)), rng.randrange(700), len(file) - 2])
-        junk = rng.choice([rng.randbytes(1), rng.randbytes(9), bytes([255, rng.randrange(256)]), b"\xff\xd9", b""])
-        file[at : rng.choice([at, at + len(junk), at + 50, len(file)])] = junk
-        assert_alike(transform, fused, bytes(file), seed)
-        errors += outcome(lambda: opened(bytes(file)))[0][0] != "RGB"  # noqa: B023
+        assert_alike(transform, fused, file := damaged_file(random.Random(seed)), seed)
+        errors += outcome(lambda: opened(file))[0][0] != "RGB"
     assert errors > 30
 
 

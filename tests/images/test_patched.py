@@ -17,6 +17,7 @@ from imaging import MEAN, STD, encoded, opened, outcome, photo
 from PIL import Image, ImageOps, JpegImagePlugin
 from timm.data import transforms as timm
 from torchvision import datasets, tv_tensors
+from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 from torchvision.transforms.v2.functional._utils import _KERNEL_REGISTRY
 
@@ -37,6 +38,10 @@ PIPELINES = {
     "v1 bytes": v1.Compose([v1.PILToTensor(), v1.ConvertImageDtype(torch.float32)]),
     "v2": v2.Compose([*steps_of(v2), v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(MEAN, STD)]),
     "v2 bytes": v2.Compose([v2.PILToTensor(), v2.ConvertImageDtype(), v2.Normalize(MEAN, STD), v2.ToPureTensor()]),
+    "v2 on tensors": v2.Compose(
+        [v2.ToImage(), *steps_of(v2), v2.ToDtype(torch.float32, True), v2.Normalize(MEAN, STD)]
+    ),
+    "weights": ResNet18_Weights.DEFAULT.transforms(crop_size=20, resize_size=18),
     "timm": v1.Compose([timm.RandomResizedCropAndInterpolation(16), timm.MaybeToTensor()]),
 }
 

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -60,10 +59,8 @@ class Run:
         return self.finish(source, value.info, defer, value)
 
     def _loads(self, image: Any) -> bool:
-        """Whether it is still plain then. A damaged file fails in the step that needs it, after that step's draws."""
-        if not getattr(image, "tile", None):
-            image.load()
-            return True
+        """Whether its mode is still the same then. A damaged file fails in the step that needs it, after that step's draws."""
+        mode = image.mode
         try:
             image.load()
         except Exception as error:
@@ -73,12 +70,14 @@ class Run:
             finally:
                 del image.load
             raise
-        return pillow.is_plain(image)
+        return bool(image.mode == mode)
 
     def finish(self, source: Source, info: dict[Any, Any], defer: bool, original: Any = None) -> Any:
         """`original` is the image or tensor that has the source's pixels. The program may change it later."""
         picture = Picture(*source)
-        done, self.served = changed(picture, self.changes), self.served + 1
+        done, self.served = 0, self.served + 1
+        while done < len(self.changes) and self.changes[done](picture):
+            done += 1
         # torch's strides for an axis of length 1 follow rules of their own.
         if done == len(self.changes) and (look_up := self._look_up(source.channels)) and 1 not in picture.size:
             return written(look_up, picture, defer, original)
@@ -91,14 +90,6 @@ class Run:
 
 def _fail(error: Exception) -> NoReturn:
     raise error
-
-
-def changed(picture: Any, changes: Sequence[Change]) -> int:
-    """Returns how many were made before one declined."""
-    for done, change in enumerate(changes):
-        if not change(picture):
-            return done
-    return len(changes)
 
 
 def written(look_up: LookUp, picture: Picture, defer: bool, original: Any) -> Any:

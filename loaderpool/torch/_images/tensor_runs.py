@@ -15,7 +15,7 @@ from . import originals, pillow
 from .geometry import Change
 from .pillow import BICUBIC, BILINEAR, Size, Source
 from .pointwise import LookUp, apply
-from .runs import Run, changed, written
+from .runs import Run, written
 
 _MODES = {BILINEAR: InterpolationMode.BILINEAR, BICUBIC: InterpolationMode.BICUBIC}
 _TRIALS = [(20, 31, 15, 20), (9, 12, 17, 11), (70, 12, 9, 19)]  # old and new sizes
@@ -143,7 +143,9 @@ class TensorRun(Run):
 
     def _finish(self, source: Source, channels_last: bool, kind: type | None, defer: bool, original: Any) -> Any:
         plan, self.served = _Plan((source.width, source.height), channels_last), self.served + 1
-        done, tensor = changed(plan, self.changes), None
+        done, tensor = 0, None
+        while done < len(self.changes) and not plan.is_thin and self.changes[done](plan):
+            done += 1
         if not plan.is_thin:
             try:
                 look_up = self._look_up_for(kind, plan.channels_last, True)
