@@ -75,7 +75,7 @@ class Frame(_Pandas):
 
     def __init__(self, trace: Trace, model: Any, base: "Frame | None" = None, positions: Any = 0) -> None:
         super().__init__(trace, model)
-        self._base, self._chosen = base or self, positions
+        self._base, self._chosen, trace.is_slow_singly = base or self, positions, True
         if base is None:
             self._kept = model.axes, list(blocks_of_frame(model))  # so that their ids aren't used again
             trace.watch(_identities, model, by_value=True)

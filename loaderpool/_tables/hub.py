@@ -105,7 +105,7 @@ class HubTable(Value):
             self.refuse("decodes images or sounds from")
 
     def index(self, key: Any) -> Any:
-        trace, size = self.trace, self.length()
+        trace, size, self.trace.is_slow_singly = self.trace, self.length(), True
         if type(key) is not StandIn:
             self.refuse("takes anything but the sample's row from")
         self._check(trace)

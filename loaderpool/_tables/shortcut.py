@@ -11,6 +11,7 @@ from loaderpool._compat import Shortcut, Stacking, TableOf, framework
 from loaderpool._native.indices import as_indices
 from loaderpool._native.tables import Columns, gather
 
+from . import refusals
 from .hub import is_hub_table
 from .trace import Declined
 from .tracing import traced
@@ -42,7 +43,9 @@ class _GatherRows(Shortcut):
         return leaves if leaves is None or form is ... else _arranged(form, iter(leaves))
 
 
-def _table_of(dataset: Any, index: Any, is_batched: bool, stacking: Stacking, allowance: Iterator[int]) -> TableOf:
+def _table_of(
+    dataset: Any, index: Any, is_batched: bool, stacking: Stacking, size: int, allowance: Iterator[int]
+) -> TableOf:
     kind = type(dataset)
     if next(allowance, None) is None:
         raise Declined(f"The dataset is made of more than {_MOST_PARTS} others. Join their arrays beforehand")
@@ -52,12 +55,12 @@ def _table_of(dataset: Any, index: Any, is_batched: bool, stacking: Stacking, al
         form = tuple((name, None) for name in dataset._names) if dataset._names else ...
         return TableOf(Columns(lambda: dataset._columns), form, "Arrays")
     is_batched &= hasattr(dataset, "__getitems__")
-    inner = partial(_table_of, is_batched=is_batched, stacking=stacking, allowance=allowance)
+    inner = partial(_table_of, is_batched=is_batched, stacking=stacking, size=size, allowance=allowance)
     if found := framework().table_of(dataset, index, inner):
         return found
     if is_batched and dataset.__getitems__ and not (is_hub_table(dataset) or framework().parts(dataset)):
         raise Declined(f"{kind.__name__} has a __getitems__, which is called as it is")
-    return traced(dataset, index, stacking, is_batched)
+    return traced(dataset, index, stacking, is_batched, size)
 
 
 def gathering(dataset: Any, indices: Any, stacking: Stacking) -> Shortcut | None:
@@ -66,4 +69,6 @@ def gathering(dataset: Any, indices: Any, stacking: Stacking) -> Shortcut | None
         return selected
     if not (indices := as_indices(indices)) or type(dataset) in (list, tuple, range):
         return None
-    return _GatherRows(_table_of(dataset, indices[0], True, stacking, iter(range(_MOST_PARTS))), stacking, indices.kind)
+    with refusals.remembered(dataset):
+        found = _table_of(dataset, indices[0], True, stacking, len(indices), iter(range(_MOST_PARTS)))
+    return _GatherRows(found, stacking, indices.kind)

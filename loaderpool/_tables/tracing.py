@@ -102,8 +102,8 @@ def _place(dataset: Any, error: BaseException) -> str:
     return f"{type(dataset).__name__}.__getitem__{f' ({own[-1]})' if own else ''}"
 
 
-def traced(dataset: Any, index: Any, stacking: Stacking, is_batched: bool) -> TableOf:
-    """With `is_batched`, the ordinary way would call its `__getitems__`, if it has one."""
+def traced(dataset: Any, index: Any, stacking: Stacking, is_batched: bool, size: int) -> TableOf:
+    """With `is_batched`, the ordinary way would call its `__getitems__`, if it has one. `size` is a batch's."""
     trace, leaves = Trace(_wrap), list[Rows]()
     if _is_debugged():
         raise Declined("A debugger is attached, so __getitem__ runs for each sample")
@@ -121,6 +121,8 @@ def traced(dataset: Any, index: Any, stacking: Stacking, is_batched: bool) -> Ta
         raise_if_from_handler(error)
         reason, trace.refusal = str(trace.refusal or "does what only works for one sample at a time"), None
         raise Declined(f"{_place(dataset, error)} {reason}. {_ADVICE}") from None
+    if size == 1 and not trace.is_slow_singly:
+        raise Declined("A batch of one sample is made no faster by gathering. Raise batch_size")
 
     def read(indices: Any) -> list[tuple[Any, Any, Any]]:
         slots = trace.run(indices)

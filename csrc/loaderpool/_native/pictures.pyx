@@ -113,18 +113,20 @@ cdef class Pixels:
         free(self.memory)
 
 
-def exported_pixels(capsule, int width, int height):
-    """The memory of an RGB image of Pillow's, from its Arrow export."""
+def exported_pixels(capsule, int width, int height, bint is_grey):
+    """The memory of a grey or RGB image of Pillow's, from its Arrow export."""
     cdef lp_arrow_array *array = <lp_arrow_array *>PyCapsule_GetPointer(capsule, "arrow_array")
+    cdef int64_t size = 1 if is_grey else 4
     check_span(0, width, LONGEST)
     check_span(0, height, LONGEST)
-    if array.n_children != 1 or array.offset or array.length != <int64_t>width * height:
-        raise ValueError("expected a list for each pixel")
-    cdef lp_arrow_array *values = array.children[0]
-    if values.n_buffers != 2 or values.offset or values.length != 4 * array.length or values.buffers[1] == NULL:
-        raise ValueError("expected four bytes for each pixel")
+    if array.n_children != (not is_grey) or array.offset or array.length != <int64_t>width * height:
+        raise ValueError("expected a value, or a list of them, for each pixel")
+    cdef lp_arrow_array *values = array if is_grey else array.children[0]
+    if values.n_buffers != 2 or values.offset or values.length != size * array.length or values.buffers[1] == NULL:
+        raise ValueError("expected one or four bytes for each pixel")
     cdef Pixels pixels = Pixels.__new__(Pixels)
-    pixels.fields = lp_pixels(<uint8_t *>values.buffers[1], <int64_t>4 * width, 4, 1, 0, 0, width, height, True)
+    cdef uint8_t *data = <uint8_t *>values.buffers[1]
+    pixels.fields = lp_pixels(data, size * width, size, not is_grey, 0, 0, width, height, not is_grey)
     pixels.owner = capsule
     return pixels
 

@@ -18,7 +18,7 @@ _SPARE_CUTS, _CALLS_PER_CUT = 8, 8  # cutting it anew after a change takes as lo
 
 
 class Hooked:
-    differs = False
+    differs = _has_seen_files = False
 
     def __init__(self, steps: list[Any]) -> None:
         self.fused = Fused(Compose(steps))
@@ -36,6 +36,7 @@ class Hooked:
         if (parts := fused._parts_for(value)) is None or not parts.runs:
             return None
         if self._checks[isinstance(value, torch.Tensor)]:
+            self._has_seen_files |= isinstance(value, Image.Image) and bool(value.info)
             if threading.get_ident() != fetching_thread:  # another thread's draws would look like a difference
                 self._waiting = self._waiting or [_specimen(value)] * self._checks[isinstance(value, torch.Tensor)]
                 return None
@@ -43,10 +44,9 @@ class Hooked:
         return None if self.differs else parts
 
     def _check(self, value: Any) -> None:
-        """Late decoding starts with the first, so that the second tries it."""
         self._checks[isinstance(value, torch.Tensor)] -= 1
         self.differs |= not self.fused._agrees(value, lambda twin: twin(value))
-        if isinstance(value, Image.Image):
+        if self._has_seen_files:  # from the first check on, so that the second tries it
             late.start()
 
     def catch_up(self) -> None:

@@ -78,10 +78,10 @@ def _bytes_of(image: Image.Image, left: int, top: int, width: int, height: int) 
 
 def _memory_of(image: Image.Image) -> Pixels | None:
     """Pillow exports it from 11.2 on, unless the image is so large that it lies in several blocks."""
-    if image.mode != "RGB" or (export := getattr(image.im, "__arrow_c_array__", None)) is None:
+    if (export := getattr(image.im, "__arrow_c_array__", None)) is None:
         return None
     try:
-        return exported_pixels(export(), *image.size)
+        return exported_pixels(export(), *image.size, image.mode == "L")
     except ValueError as error:
         raise_if_from_handler(error)
         return None
@@ -147,7 +147,7 @@ def read_all(file: IO[bytes]) -> bytes:
 
 def to_image(picture: Picture, info: dict[Any, Any]) -> Image.Image:
     image = Image.new("L" if picture.channels == 1 else "RGB", picture.size, None)
-    if (memory := _memory_of(image)) is not None:
+    if picture.channels == 3 and (memory := _memory_of(image)) is not None:
         picture.pack(memory)
     else:
         array = np.empty((image.height, image.width, picture.channels), np.uint8)

@@ -59,7 +59,7 @@ class Run:
         return self.finish(source, value.info, defer, value)
 
     def _loads(self, image: Any) -> bool:
-        """Whether its mode is still the same then. A damaged file fails in the step that needs it, after that step's draws."""
+        """Whether that keeps its mode. A damaged file fails in the step that needs it, after that step's draws."""
         mode = image.mode
         try:
             image.load()

@@ -167,7 +167,7 @@ class Parts:
             if run:
                 self._watched += taken
                 self._libraries.update(run.libraries)
-            elif self._hint is None:
+            elif self._hint is None and (len(self.parts) > 1 or name_of(taken[0]) != "ToPILImage"):
                 self._hint = _hint_for(taken[0], on_tensors, steps)
             for step in filter(_is_from_library, taken):
                 if (name := type(step).__name__) == "ToPILImage":

@@ -142,7 +142,8 @@ class TensorRun(Run):
         return self._finish(source, True, None, defer, original)
 
     def _finish(self, source: Source, channels_last: bool, kind: type | None, defer: bool, original: Any) -> Any:
-        plan, self.served = _Plan((source.width, source.height), channels_last), self.served + 1
+        plan: Any = _Plan((source.width, source.height), channels_last)
+        self.served += 1
         done, tensor = 0, None
         while done < len(self.changes) and not plan.is_thin and self.changes[done](plan):
             done += 1

@@ -1,0 +1,38 @@
+"""Sparing short epochs the time of tracing a dataset again and again, only to decline it."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from .trace import Declined
+
+_FREE = 6  # tries in a row, before any is spared
+_SPACING = 100  # so tracing takes at most one part in this of the time
+
+
+class _Refusal(NamedTuple):
+    dataset: Any  # a weak reference, which takes the entry out
+    reason: str
+    tries: int
+    until: float
+
+
+_latest: dict[int, _Refusal] = {}  # by the dataset's id
+
+
+@contextlib.contextmanager
+def remembered(dataset: Any) -> Iterator[None]:
+    key, started = id(dataset), perf_counter()
+    if (latest := _latest.get(key)) is not None and latest.tries >= _FREE and started < latest.until:
+        raise Declined(latest.reason)
+    try:
+        yield
+    except Declined as declined:
+        if type(dataset).__weakrefoffset__:
+            until = started + _SPACING * (perf_counter() - started)
+            reference = weakref.ref(dataset, lambda _, forget=_latest.pop: forget(key, None))  # type: ignore[misc]
+            _latest[key] = _Refusal(reference, str(declined), 1 + (latest.tries if latest else 0), until)
+        raise
+    _latest.pop(key, None)
