@@ -28,7 +28,7 @@ MODULES = {
     "memory": ["slab"],
     "messages": [],
     "outline": [],
-    "pictures": ["copy", "jpeg", "pixels", "pixels_avx2", "resample", "resample_avx2"],
+    "pictures": ["colour", "copy", "jpeg", "pixels", "pixels_avx2", "resample", "resample_avx2"],
     "poller": [],
     "process": ["process", "signals"],
     "rows": ["convert", "copy", "gather"],

@@ -139,7 +139,9 @@ def random_pipeline(rng):
     kit = rng.choice([v1, v2])
     steps = [random_geometry(rng, kit) for _ in range(rng.randint(1, 3))]
     if rng.random() < 0.2:
-        steps.insert(rng.randint(0, len(steps)), rng.choice([kit.ColorJitter(0.4, 0.4), kit.Grayscale()]))
+        steps.insert(rng.randint(0, len(steps)), rng.choice([kit.ColorJitter(0.4, hue=0.1), kit.Grayscale()]))
+    if rng.random() < 0.2:
+        steps.insert(rng.randint(0, len(steps)), kit.ColorJitter(*(rng.choice([0, 0.4, 0.4, 3]) for _ in range(3))))
     if rng.random() < 0.2:
         steps = [kit.Compose(steps)]
     if kit is v2 and rng.random() < 0.5:

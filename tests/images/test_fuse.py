@@ -169,7 +169,7 @@ def test_a_torchvision_that_draws_otherwise_is_noticed(monkeypatch):
         (timm.data.create_transform(32), "[Resize + CenterCrop + MaybeToTensor + Normalize]"),
         (
             timm.data.create_transform(32, is_training=True),
-            "[RandomResizedCropAndInterpolation + RandomHorizontalFlip], ColorJitter, [MaybeToTensor + Normalize]",
+            "[RandomResizedCropAndInterpolation + RandomHorizontalFlip + ColorJitter + MaybeToTensor + Normalize]",
         ),
         (v2.Compose([v2.ToImage(), v2.Resize(9)]), "[ToImage + Resize]"),
         (v1.Compose([v1.ToTensor(), v1.Resize(9)]), "[ToTensor], Resize"),  # on floats it gives other bits

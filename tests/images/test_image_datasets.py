@@ -23,7 +23,7 @@ from loaderpool.torch._images import draws
 PIPELINES = {
     "v1": v1.Compose([v1.RandomResizedCrop(40), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize([0.5], [0.2])]),
     "v2": v2.Compose([v2.RandomCrop(28, 4, True), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]),
-    "jitter": v1.Compose([v1.Resize(30), v1.CenterCrop(24), v1.ColorJitter(0.4), v1.PILToTensor()]),
+    "jitter": v1.Compose([v1.Resize(30), v1.CenterCrop(24), v1.ColorJitter(0.4, hue=0.1), v1.PILToTensor()]),
 }
 
 

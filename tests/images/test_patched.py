@@ -41,6 +41,8 @@ PIPELINES = {
     "v2 on tensors": v2.Compose(
         [v2.ToImage(), *steps_of(v2), v2.ToDtype(torch.float32, True), v2.Normalize(MEAN, STD)]
     ),
+    "v1 colour": v1.Compose([v1.ColorJitter(0.4, 0.4, 0.4), v1.ToTensor()]),
+    "v2 colour": v2.Compose([v2.ColorJitter(0.4, 0.4, 0.4), v2.ToImage()]),
     "weights": ResNet18_Weights.DEFAULT.transforms(crop_size=20, resize_size=18),
     "timm": v1.Compose([timm.RandomResizedCropAndInterpolation(16), timm.MaybeToTensor()]),
 }

@@ -29,6 +29,9 @@ cdef extern from "pixels.h" nogil:
     void lp_pack_pixels(uint8_t *to, int width, int height, const lp_pixels *source, const lp_selection *selection)
     bint lp_has_vectors()
 
+cdef extern from "colour.h" nogil:
+    void lp_enhance(uint8_t *pixels, int64_t count, int kind, float factor, bint vectors)
+
 cdef extern from "arrow_abi.h":
     ctypedef struct lp_arrow_array:
         int64_t length, offset, n_buffers, n_children
@@ -322,6 +325,20 @@ cdef class Picture:
             self.flatten()
         self.columns, self.rows = resized_axis(self.columns, width), resized_axis(self.rows, height)
         self.filter, self.down_first, self.like_torch, self.changed = filter, down_first, like_torch, True
+
+    def enhance(self, list changes not None):
+        """Each is 0 for brightness, 1 for contrast or 2 for saturation, and a factor."""
+        cdef int kind
+        cdef float factor
+        cdef int64_t count = <int64_t>self.columns.length * self.rows.length
+        self.flatten()
+        cdef Pixels pixels = self.source
+        self.changed = True
+        for kind, factor in changes:
+            if not (0 <= kind <= 2 and 0 <= factor <= 1e6):
+                raise ValueError("expected one of three kinds, and a factor from 0 to a million")
+            with nogil:
+                lp_enhance(pixels.fields.data, count, kind, factor, vectors)
 
     cpdef int flatten(self) except -1:
         """Does all that was noted, into memory of its own."""

@@ -12,6 +12,7 @@ class _Draws(threading.local):
         with torch.inference_mode(False):
             self.real = torch.empty(1, dtype=torch.float32, device="cpu")
             self.whole = torch.empty(1, dtype=torch.int64, device="cpu")
+            self.pair = torch.empty(2, dtype=torch.int64, device="cpu")
 
 
 _kept = _Draws()
@@ -28,6 +29,10 @@ def log_uniform(low: float, high: float) -> float:
 
 def below(limit: int) -> int:
     return _kept.whole.random_(limit).item()  # type: ignore[return-value]
+
+
+def two_below(limit: int) -> list[int]:
+    return _kept.pair.random_(limit).tolist()
 
 
 def undo_later(python_too: bool) -> Callable[[], None]:

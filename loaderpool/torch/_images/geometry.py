@@ -43,7 +43,7 @@ def _size(step: Any) -> Size:
     return width, height
 
 
-def _range(pair: Any) -> tuple[float, float]:
+def checked_range(pair: Any) -> tuple[float, float]:
     low, high = pair
     require(type(low) in (int, float) and type(high) in (int, float) and 0 <= low <= high < 1e6)
     return low, high
@@ -86,7 +86,7 @@ def _central_box(width: int, height: int, ratio: tuple[float, float]) -> Box:
 
 
 def _random_resized_crop(step: Any, draw_box: Callable[[int, int], Box | None], resizer: Callable[[], Any]) -> Change:
-    size, ratio = _size(step), _range(step.ratio)
+    size, ratio = _size(step), checked_range(step.ratio)
     require(ratio[0] > 0)
 
     def change(picture: Picture) -> bool:
@@ -102,7 +102,7 @@ def _random_resized_crop(step: Any, draw_box: Callable[[int, int], Box | None], 
 
 
 def random_resized_crop(step: Any, v2: bool) -> Change:
-    scale, resize_to = _range(step.scale), _resizer(step, step.interpolation, v2)
+    scale, resize_to = checked_range(step.scale), _resizer(step, step.interpolation, v2)
     log_ratio = (_private.log_ratio(step) if v2 else torch.tensor(step.ratio).log()).tolist()
 
     def draw_box(width: int, height: int) -> Box | None:
@@ -119,7 +119,11 @@ def random_resized_crop(step: Any, v2: bool) -> Change:
 
 def timm_random_resized_crop(step: Any, v2: bool) -> Change:
     """It draws from `random`, and may choose its filter."""
-    scale, ratios, chooses = _range(step.scale), _range(step.ratio), isinstance(step.interpolation, list | tuple)
+    scale, ratios, chooses = (
+        checked_range(step.scale),
+        checked_range(step.ratio),
+        isinstance(step.interpolation, list | tuple),
+    )
     resizers = [_resizer(step, each, False) for each in (step.interpolation if chooses else [step.interpolation])]
     log_ratio = math.log(ratios[0]), math.log(ratios[1])
 
@@ -196,8 +200,11 @@ def random_crop(step: Any, v2: bool) -> Change:
             picture.pad(left, top, right, bottom, mode, fill)
         across, down = width - new_width, height - new_height
         # v1 draws for both axes if either has room.
-        top = draws.below(down + 1) if down or (across and not v2) else 0
-        left = draws.below(across + 1) if across or (down and not v2) else 0
+        if down and down == across:
+            top, left = draws.two_below(down + 1)
+        else:
+            top = draws.below(down + 1) if down or (across and not v2) else 0
+            left = draws.below(across + 1) if across or (down and not v2) else 0
         if across or down or not v2:
             picture.crop(left, top, new_width, new_height)
         return True

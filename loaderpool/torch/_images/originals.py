@@ -34,6 +34,19 @@ V1 = Originals.listed({
     _TENSOR: "normalize convert_image_dtype _max_value",
 })  # fmt: skip
 
+_ADJUSTING = "adjust_brightness adjust_contrast adjust_saturation"
+COLOUR = Originals.listed({
+    "PIL.Image": "blend",
+    "PIL.Image:Image": "histogram",
+    "PIL.ImageEnhance": "Brightness Color Contrast Image=PIL.Image ImageStat=PIL.ImageStat",
+    **{f"PIL.ImageEnhance:{name}": "__init__ enhance" for name in ("Brightness", "Color", "Contrast")},
+    "PIL.ImageStat": "Stat",
+    "PIL.ImageStat:Stat": "__init__",
+    "torch": "randperm",
+    _PIL: f"{_ADJUSTING} ImageEnhance=PIL.ImageEnhance",
+    _F1: _ADJUSTING,
+})  # fmt: skip
+
 PRESETS = Originals.listed({f"{_V1}._presets": f"F={_F1} torch=torch"})
 TIMM = Originals.listed({"timm.data.transforms": f"F={_F1} random=random"})
 
@@ -133,3 +146,13 @@ V2 = _V2Originals(_V2_FUNCTIONS, _PIL_KERNELS, _TENSOR_KERNELS)
 V2_ON_TENSORS = _V2Originals(
     _GEOMETRY_ON_TENSORS, {}, {**_GEOMETRY_KERNELS, "get_size": (f"{_F2}._meta", "get_size_image")}
 )
+V2_COLOUR = _V2Originals(
+    Originals.listed({
+        _F2: " ".join(f"{name}={_F2}._color:{name}" for name in _ADJUSTING.split()),
+        f"{_F2}._color": f"_FP={_PIL}",
+        f"{_V2}._color": f"F={_F2}",
+    }),
+    {name: (_PIL, name) for name in _ADJUSTING.split()}
+    | {"adjust_brightness": (f"{_F2}._color", "_adjust_brightness_image_pil")},
+    {},
+)  # fmt: skip

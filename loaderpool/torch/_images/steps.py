@@ -13,13 +13,14 @@ from loaderpool._compat import Watch, is_unpatched
 from loaderpool._errors import ignoring, raise_if_from_handler
 from loaderpool.torch import _private
 
-from . import geometry, originals
+from . import colour, geometry, originals
 from .geometry import Change
 from .pointwise import check_pointwise
 from .runs import Preset, Run
 
-_GEOMETRY: dict[str, Callable[[Any, bool], Change]] = {
+_CHANGES: dict[str, Callable[[Any, bool], Change]] = {
     "CenterCrop": geometry.center_crop,
+    "ColorJitter": colour.jitter,
     "RandomCrop": geometry.random_crop,
     "RandomHorizontalFlip": geometry.horizontal_flip,
     "RandomResizedCrop": geometry.random_resized_crop,
@@ -37,7 +38,7 @@ _MODULES = {**dict.fromkeys(_FROM_TIMM, "timm.data.transforms"), _PRESET: "torch
 _V1_METHODS = "__call__", _private.MODULE_CALLEE, "forward", "get_params"
 _V2_METHODS = (
     *("__call__", _private.MODULE_CALLEE, "forward", "transform", "make_params", "check_inputs"),
-    *("_call_kernel", "_needs_transform_list"),
+    *("_call_kernel", "_needs_transform_list", "_generate_value"),
 )
 
 
@@ -60,14 +61,18 @@ def _name_if_known(step: Any) -> str:
     return type(step).__name__ if is_known else ""
 
 
+def _jitters(step: Any) -> bool:
+    return type(step).__name__ == "ColorJitter"
+
+
 def _change_for(step: Any, on_tensors: bool) -> Change | None:
     """None for a step or a setting that we don't know."""
     with ignoring(Exception):
         if on_tensors:
-            geometry.require(_is_v2(step) and getattr(step, "antialias", True) is True)
+            geometry.require(_is_v2(step) and getattr(step, "antialias", True) is True and not _jitters(step))
             geometry.require(getattr(step, "padding_mode", "constant") == "constant")
             geometry.require(not hasattr(step, "fill") or type(_private.fill(step)) is int)
-        return _GEOMETRY[_name_if_known(step)](step, _is_v2(step))
+        return _CHANGES[_name_if_known(step)](step, _is_v2(step))
     return None
 
 
@@ -98,7 +103,9 @@ def _image_run(steps: list[Any]) -> Run | None:
     if count < len(steps) and (name := _name_if_known(steps[count])) in _TO_TENSOR:
         # What v1 makes of a tv_tensors.Image depends on a global setting.
         count += 1 + _count(steps[count + 1 :], lambda step: _is_pointwise(step, v2_only=name == "ToImage"))
-    return Run(steps[:count], changes) if count else None
+    else:  # the result is an image
+        count = _count(steps[:count], lambda step: not _jitters(step))
+    return Run(steps[:count], changes[:count]) if count else None
 
 
 def _tensor_run(steps: list[Any], on_tensors: bool) -> Run | None:
@@ -167,6 +174,8 @@ class Parts:
             if run:
                 self._watched += taken
                 self._libraries.update(run.libraries)
+                for step in filter(_jitters, taken):
+                    self._libraries |= {originals.COLOUR, *[originals.V2_COLOUR] * _is_v2(step)}
             elif self._hint is None and (len(self.parts) > 1 or name_of(taken[0]) != "ToPILImage"):
                 self._hint = _hint_for(taken[0], on_tensors, steps)
             for step in filter(_is_from_library, taken):
@@ -205,7 +214,9 @@ def name_of(step: Any) -> str:
 
 
 def _hint_for(step: Any, on_tensors: bool, later: list[Any]) -> str:
-    name, is_known = name_of(step), _name_if_known(step) in _GEOMETRY
+    name, is_known = name_of(step), _name_if_known(step) in _CHANGES
+    if _jitters(step):
+        return f"{name} runs as it is. It is fused without hue, if only fused steps lie between it and ToTensor"
     if is_known and on_tensors:
         return f"{name} runs as it is on these tensors. Put it before the step that makes a tensor"
     if is_known:
