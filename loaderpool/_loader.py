@@ -95,7 +95,7 @@ class Loader(LoaderBase):
         max_restarts: Dead or timed-out workers that an epoch may replace. Not for a stream.
         max_skips: Samples that an epoch may leave out, because they raise, or twice kill a worker. Not for a stream.
         threads_per_worker: Threads that fetch one batch's samples side by side, for slow storage. Not for a stream.
-        shortcuts: Allows faster ways to the same batches, for well-known datasets such as arrays and `Arrays`.
+        shortcuts: Allows faster ways to the same batches, for tables and for torchvision's transforms.
         overlap_epochs: Workers begin the next epoch before it is asked for. Needs `persistent_workers`.
         shard: Gives this rank only its part of each epoch: `(rank, world_size)`, or "auto" under torchrun, MPI or
             srun. With `shuffle` it needs `seed`. `(0, 1)` says that you divide the data yourself, and leaves the rank

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def fuse(transform: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a torchvision transform faster, with exactly the same results.
+    """Makes a torchvision transform faster, with exactly the same results. Workers do that by themselves.
 
     Args:
         transform: A step or a `Compose`, from v1 or v2. Steps that can't be fused run as they are.

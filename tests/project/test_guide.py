@@ -236,28 +236,26 @@ def test_keep_a_big_dataset_in_memory():
     assert growth() < growth(("loaderpool.SharedList", "list")) / 4
 
 
-def test_load_images(photos, capsys):
-    code = recipe("Load images")
-    ours = follow(code, paths=photos[:40])
-    assert f"# {capsys.readouterr().out}" in code
-    plain = transforms.Compose(ours["transform"].transforms)
-    theirs = torch.utils.data.DataLoader(
-        Made(40, lambda index: plain(Image.open(photos[index]).convert("RGB"))), 32, True, num_workers=4
-    )
+def test_load_images(photos):
+    ours = follow(recipe("Load images"), paths=photos)
+    theirs = torch.utils.data.DataLoader(ours["Photos"](), 32, True, num_workers=4)
 
     def epoch(loader):
         torch.manual_seed(0)
         return torch.cat(list(loader))
 
     assert torch.equal(epoch(ours["loader"]), epoch(theirs))
+    assert ours["loader"].stats().shortcut == "torchvision's steps are fused"
 
 
 def test_load_tables():
     import pandas  # here, or its libraries would be in every test's forks
 
     frame = pandas.DataFrame({"age": range(5000), "income": 0.5, "label": range(5000)})
+    own = follow(recipe("Load tables"), frame=frame)["loader"]
+    assert sorted(flat(labels for _, labels in own)) == list(range(5000)) and own.stats().shortcut
     batches = []
-    names = follow(recipe("Load tables"), frame=frame, train_step=lambda *batch: batches.append(batch))
+    names = follow(recipe("Load tables", block=1), frame=frame, train_step=lambda *batch: batches.append(batch))
     features, labels = map(torch.cat, zip(*batches))
     assert features.dtype == torch.float32 and features[:, 0].tolist() == labels.tolist()
     assert sorted(labels.tolist()) == list(range(5000)) and names["loader"].stats().shortcut

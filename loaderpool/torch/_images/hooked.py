@@ -8,6 +8,8 @@ from PIL import Image
 from torchvision.transforms import Compose
 from torchvision.transforms.functional import pil_to_tensor
 
+from loaderpool._errors import ignoring
+
 from . import late, pillow
 from .fused import Fused, made_up
 from .steps import Parts
@@ -61,6 +63,9 @@ class Hooked:
 def _specimen(value: Any) -> Any:
     """A copy to try both ways, or else something made up. A file that is damaged must fail only once, in its turn."""
     if not isinstance(value, torch.Tensor):
-        return value.copy() if pillow.is_plain(value) and not getattr(value, "tile", None) else made_up()
+        with ignoring(ValueError):  # it is closed
+            if pillow.is_plain(value) and late.is_loaded(value):
+                return value.copy()
+        return made_up()
     is_image = value.dtype is torch.uint8 and value.ndim == 3 and value.layout is torch.strided
     return value.clone() if is_image else pil_to_tensor(made_up())

@@ -94,6 +94,11 @@ def _file_of(image: Any) -> _File | None:
     return late.file if is_late else None
 
 
+def is_loaded(image: Image.Image) -> bool:
+    """Before Pillow 11, the pixels were in `im` itself."""
+    return vars(image).get("_im", vars(image).get("im")) is not None
+
+
 def source_of(image: Image.Image) -> pillow.Source | None:
     return None if (file := _file_of(image)) is None else pillow.Source(file.read, *file.size, 3)
 
