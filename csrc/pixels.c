@@ -54,12 +54,16 @@ void lp_pack_pixels(uint8_t *to, int width, int height, const lp_pixels *from, c
     /* Up to this column, a pixel can be read as one word. */
     const int64_t words_end = from->is_packed ? left + from->width : left + (pixel == 3 && channel == 1) * (from->width - 1);
     const int *columns = selection->columns;
+    bool widens = pixel == 3 && channel == 1 && lp_has_vectors();
+    for (int x = 0; x < width; x++)
+        widens &= columns[x] != LP_FILL && columns[x] == columns[0] + x;
     uint32_t opaque, word;
     memcpy(&opaque, last, 4);
     for (int y = 0; y < height; y++) {
         const int row = selection->rows[y];
         const uint8_t *line = row == LP_FILL ? NULL : from->data + (row - from->top) * from->row;
-        for (int x = 0; x < width; x++, to += 4) {
+        int x = widens && line ? lp_widen_pixels_avx2(to, line + (columns[0] - left) * 3, width) : 0;
+        for (to += 4 * x; x < width; x++, to += 4) {
             const int column = columns[x];
             if (__builtin_expect(!line || column == LP_FILL, 0)) {
                 memcpy(to, fill, 4);

@@ -36,4 +36,7 @@ bool lp_has_vectors(void);
 bool lp_write_pixels_avx2(const lp_view *to, const lp_pixels *from, const lp_selection *selection, const char *table,
                           bool uncached);
 
+/* Makes pixels of four bytes from `count` of three. Returns how many it did: all but the last few, or none. */
+int lp_widen_pixels_avx2(uint8_t *to, const uint8_t *from, int count);
+
 #endif

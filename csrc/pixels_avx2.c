@@ -5,6 +5,17 @@
 
 bool lp_has_vectors(void) { return __builtin_cpu_supports("avx2"); }
 
+__attribute__((target("avx2"))) int lp_widen_pixels_avx2(uint8_t *to, const uint8_t *from, int count) {
+    const __m128i order = _mm_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1);
+    const __m128i opaque = _mm_slli_epi32(_mm_set1_epi32(255), 24);
+    int x = 0;
+    for (; x + 6 <= count; x += 4) { /* each load reaches into the sixth pixel */
+        const __m128i given = _mm_loadu_si128((const __m128i *)(from + 3 * x));
+        _mm_storeu_si128((__m128i *)(to + 4 * x), _mm_or_si128(_mm_shuffle_epi8(given, order), opaque));
+    }
+    return x;
+}
+
 static bool is_usual(const lp_view *to, const lp_pixels *from, const lp_selection *selection) {
     const int *columns = selection->columns;
     if (to->itemsize != 4 || to->shape[0] != 3 || to->shape[2] < 8 || to->strides[2] != 4 || !from->is_packed)
@@ -54,6 +65,8 @@ __attribute__((target("avx2"))) bool lp_write_pixels_avx2(const lp_view *to, con
 #else
 
 bool lp_has_vectors(void) { return false; }
+
+int lp_widen_pixels_avx2(uint8_t *to, const uint8_t *from, int count) { return 0; }
 
 bool lp_write_pixels_avx2(const lp_view *to, const lp_pixels *from, const lp_selection *selection, const char *table,
                           bool uncached) {

@@ -97,6 +97,9 @@ def random_geometry(rng, kit):
             lambda: kit.CenterCrop(size),
             lambda: kit.RandomCrop(size, **padding),
             lambda: kit.RandomCrop(size, **padding),
+            lambda: kit.Pad(padding["padding"] or 0, padding["fill"], padding["padding_mode"]),
+            lambda: kit.CenterCrop((np.int64(side), np.int64(9))),
+            lambda: kit.Resize((np.int64(side), 9)),
             lambda: kit.RandomHorizontalFlip(rng.choice([0.5, 0.3, 1])),
             lambda: kit.RandomVerticalFlip(),
             lambda: timm.RandomResizedCropAndInterpolation(

@@ -33,9 +33,9 @@ _hooks: dict[Any, Any] = {}  # each with the function that it stands in front of
 def hook(kind: type, name: str, make: Callable[[Any], Any]) -> None:
     """Puts `make(original)` in the place of a class's own method or property. That counts as unpatched.
 
-    Only ever in a worker. It is never taken out, since the program may have put a patch of its own on top.
+    Only ever in a worker, and never on top of a patch. It is never taken out, since a patch may come on top of it.
     """
-    if (original := vars(kind)[name]) not in _hooks:
+    if (original := vars(kind).get(name)) is not None and original not in _hooks and _is_own(kind, name):
         ours = make(original)
         _hooks[ours] = original
         setattr(kind, name, wraps(original)(ours) if type(ours) is FunctionType else ours)

@@ -24,6 +24,12 @@ def _on_floats(function: Kernel, left: Any, right: Any) -> Any:
         raise Irregular(f"there is {error}") from None
 
 
+def _divide(left: Any, right: Any) -> Any:
+    if not right.all():  # Python raises even for a NaN, which sets no flag
+        raise Irregular("there is a division by zero")
+    return left / right
+
+
 def _on_integers(sign: str, left: Any, right: Any) -> Any:
     if left.shape != right.shape:
         left, right = map(np.ascontiguousarray, np.broadcast_arrays(left, right))
@@ -34,9 +40,10 @@ def kernel_for(name: str, dtypes: list[np.dtype[Any]], result: np.dtype[Any]) ->
     """With the dtype that both sides are to have. Integers get 64 bits, and are then cast, which finds an overflow."""
     kinds = {dtype.kind for dtype in dtypes}
     if name in COMPARISONS:  # between floats of two sizes, each library rounds another side
-        return (getattr(operator, name), INT64) if kinds <= set("biu") else None
+        common = INT64 if kinds <= set("biu") else dtypes[0] if dtypes[0] == dtypes[1] == np.float64 else None
+        return None if common is None else (getattr(operator, name), common)
     if result.kind == "f" and name in ("add", "sub", "mul", "truediv"):
-        return partial(_on_floats, getattr(operator, name)), result
+        return partial(_on_floats, _divide if name == "truediv" else getattr(operator, name)), result
     if result.kind == "f" and name == "neg":
         return lambda left, right: -left, result
     if result.kind in "iu" and name == "neg":

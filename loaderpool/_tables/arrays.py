@@ -1,7 +1,7 @@
 """A dataset's own arrays and tensors, from which a sample takes a row or a window."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from loaderpool._native.rows import array_over, layout_of, within
 
 from .rows import SIZES, Rows, is_basic, layout, rows_of, size_of
-from .trace import Trace
+from .trace import Picked, Trace
 from .values import StandIn, Value, constants, models, shown, value_of, values_in
 
+_MOST_LISTED = 1024
 _MOST_REPEATED = 1 << 18  # numbers in an array that each sample uses whole
 
 
@@ -20,7 +21,7 @@ def varies(given: Any) -> bool:
     return any(type(value) is Rows for value in values_in(given))
 
 
-def span_of(whole: Value, window: slice, size: int) -> tuple[Rows, int]:
+def _span_of(whole: Value, window: slice, size: int) -> tuple[Rows, int]:
     """Where each sample's slice starts, and the length that all must have."""
     if window.step is not None or window.start is None or window.stop is None:
         whole.refuse("takes a slice that isn't from one place to another of")
@@ -30,6 +31,15 @@ def span_of(whole: Value, window: slice, size: int) -> tuple[Rows, int]:
         whole.refuse("takes a slice that leaves")
     span.require(length, "the samples' slices differ in length")
     return start, length
+
+
+def places_in(whole: Value, window: slice, size: int) -> Callable[[list[Picked]], Any]:
+    """Gives every place in the samples' slices, one slice after another."""
+    start, length = _span_of(whole, window, size)
+    read, offsets = start.as_index(), np.arange(length, dtype=np.int64)
+    if not 0 <= start.model <= size - length:
+        whole.refuse("takes a slice that leaves")
+    return lambda slots: (within(read(slots), size - length + 1, False)[:, None] + offsets).ravel()
 
 
 class Whole(Value):
@@ -60,6 +70,13 @@ class Whole(Value):
         self.trace.rely_on(self.model, name)
         return size_of(self, name)
 
+    def constant(self) -> Any:
+        """Such as the numbers of some columns."""
+        array = self._array()
+        if array.dtype != np.int64 or array.ndim != 1 or len(array) > _MOST_LISTED:
+            return super().constant()
+        return self.trace.watch(np.ndarray.tolist, array, by_value=True)[:]
+
     def length(self) -> int:
         return len(self._array())
 
@@ -86,8 +103,8 @@ class Whole(Value):
         else:
             self.refuse("takes a list of rows from")
         read, size, wraps, rest = start.as_index(), len(table), type(chosen) is not slice, constants(tuple(parts))
-        if not all(map(is_basic, rest)) and (axis or not wraps):
-            self.refuse("indexes by more than numbers and slices")
+        if not all(map(is_basic, rest)) and (axis or (wraps and len(rest) > 1)):
+            self.refuse("uses more than numbers and slices to index")
         model = self.model[models(key)]
         slot = self.trace.add(lambda slots: (table, within(read(slots), size, wraps)))
         rows = Rows(self.trace, slot, table.dtype, table.shape[1:], self.model)
@@ -95,5 +112,5 @@ class Whole(Value):
 
     def _windows(self, array: Any, axis: int, window: slice) -> tuple[Any, Rows]:
         """An array of all the windows, and which of them a sample takes."""
-        start, length = span_of(self, window, array.shape[axis])
+        start, length = _span_of(self, window, array.shape[axis])
         return np.moveaxis(sliding_window_view(array, length, axis), (axis, -1), (0, axis + 1)), start

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._native.rows import numbers_in, within
+from loaderpool._native.rows import Irregular, numbers_in, within
 
-from .arrays import span_of, varies
-from .rows import Rows, layout, rows_of
-from .trace import MISSING, Picked
+from .arrays import places_in, varies
+from .rows import Rows, is_regular, layout, rows_of
+from .trace import MISSING, Picked, Step, Trace
 from .values import Method, Value, constants, models, shown
 
+_MOST_NAMES = 4096
 _MOST_ITEMS = 256  # that are looked at one by one
 
 
@@ -31,11 +32,58 @@ class _Container(Value):
     def _item(self, key: Any) -> Any:
         return self.trace.watch(operator.getitem, self.model, key)
 
-    def _first_item(self, place: Rows) -> tuple[Any, np.dtype[Any]]:
-        model = self.model[place.model]
-        if type(model) not in (int, float, list) and not isinstance(model, np.number):
-            self.trace.decline(f"takes a {type(model).__name__} from {self.describe()}")
-        return model, layout(self.trace, model)[0]
+
+def _is_record(model: Any) -> bool:
+    return type(model) in (tuple, dict) or (type(model) is list and not is_regular(model))
+
+
+def _found(trace: Trace, slot: int, model: Any) -> Value:
+    """`slot` has a list with an item for each sample."""
+    if _is_record(model):
+        return Record(trace, slot, model)
+    return _numbers(trace, model, lambda slots: (slots[slot][0], np.arange(len(slots[slot][0]), dtype=np.int64)))
+
+
+def _numbers(trace: Trace, model: Any, read: Step) -> Rows:
+    """`read` gives a list, and the places in it."""
+    if type(model) not in (int, float, list) and not isinstance(model, np.number):
+        trace.decline(f"takes {Value(trace, model).describe()} from a list or dict")
+    dtype, kept = layout(trace, model)[0], _copied(model)
+    return Rows.made_by(trace, lambda slots: (numbers_in(*read(slots), kept), None), dtype, model)
+
+
+class Record(Value):
+    """A tuple, list or dict of each sample's own. `slot` has a list of them."""
+
+    def __init__(self, trace: Trace, slot: int, model: Any) -> None:
+        super().__init__(trace, model)
+        kind, length = type(model), len(model)
+
+        def check(slots: list[Picked]) -> Picked:
+            items = slots[slot][0]
+            if set(map(type, items)) != {kind} or set(map(len, items)) != {length}:
+                raise Irregular("the items of a list differ in type or length")
+            return items, None
+
+        self._slot = trace.add(check)
+
+    def index(self, key: Any) -> Any:
+        slot, get = self._slot, operator.itemgetter(constants(key))
+        return _found(self.trace, self.trace.add(lambda slots: (list(map(get, slots[slot][0])), None)), get(self.model))
+
+    def length(self) -> int:
+        return len(self.model)
+
+    def iterate(self) -> Iterator[Any]:
+        if type(self.model) is dict:  # each may have other keys
+            return super().iterate()
+        return iter([shown(self.index(place)) for place in range(self.length())])
+
+
+def _looked_up(whole: Value, place: Rows) -> Value:
+    read, get = place.as_index(), whole.model.__getitem__
+    slot = whole.trace.add(lambda slots: (list(map(get, read(slots).tolist())), None))
+    return _found(whole.trace, slot, get(place.model))
 
 
 class Items(_Container):
@@ -47,27 +95,16 @@ class Items(_Container):
         if type(key) is slice:
             return self._window(key)
         place, items = rows_of(self.trace, key), self.model
-        read, (model, dtype) = place.as_index(), self._first_item(place)
-        kept = _copied(model)
-
-        def step(slots: list[Picked]) -> Picked:
-            return numbers_in(items, within(read(slots), len(items), True), kept), None
-
-        return Rows.made_by(self.trace, step, dtype, model)
+        read, model = place.as_index(), items[place.model]
+        if _is_record(model):
+            return _looked_up(self, place)
+        return _numbers(self.trace, model, lambda slots: (items, within(read(slots), len(items), True)))
 
     def _window(self, key: slice) -> Rows:
-        items, (start, length) = self.model, span_of(self, key, len(self.model))
-        read, (first, dtype), model = start.as_index(), self._first_item(start), items[models(key)]
-        kept, offsets = _copied(first), np.arange(length, dtype=np.int64)
-        if len(model) != length:
-            self.refuse("takes a slice that leaves")
-
-        def step(slots: list[Picked]) -> Picked:
-            starts = within(read(slots), len(items) - length + 1, False)
-            found = numbers_in(items, (starts[:, None] + offsets).ravel(), kept)
-            return found.reshape(len(starts), length, *found.shape[1:]), None
-
-        return Rows.made_by(self.trace, step, dtype, model)
+        items, model = self.model, self.model[models(key)]
+        places, (dtype, shape) = places_in(self, key, self.length()), layout(self.trace, model)
+        read = _numbers(self.trace, model[0], lambda slots: (items, places(slots))).reader()
+        return Rows.made_by(self.trace, lambda slots: (read(slots).reshape(-1, *shape), None), dtype, model)
 
     def _listed(self) -> Sequence[Any]:
         self._check_length()
@@ -81,6 +118,8 @@ class Items(_Container):
         return item in self._listed()
 
     def constant(self) -> Any:
+        if type(self.model) is list and len(self.model) <= _MOST_NAMES and set(map(type, self.model)) == {str}:
+            return self.trace.watch(list, self.model, by_value=True)[:]
         return self.model if type(self.model) is range else constants(self._listed())
 
     def as_rows(self) -> Rows:
@@ -91,15 +130,7 @@ class Entries(_Container):
     def index(self, key: Any) -> Any:
         if not varies(key):
             return self.trace.wrap(self._item(constants(key)))
-        place, entries = rows_of(self.trace, key), self.model
-        read, (model, dtype) = place.as_index(), self._first_item(place)
-        kept = _copied(model)
-
-        def step(slots: list[Picked]) -> Picked:
-            found = [entries[each] for each in read(slots).tolist()]
-            return numbers_in(found, np.arange(len(found), dtype=np.int64), kept), None
-
-        return Rows.made_by(self.trace, step, dtype, model)
+        return _looked_up(self, rows_of(self.trace, key))
 
     def iterate(self) -> Iterator[Any]:
         self._check_length()

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from .arrays import Whole
+from .containers import Record
+from .objects import Object
 from .rows import ARRAYS, Rows, is_tensor, joined, layout, rows_of
 from .trace import Trace
 from .values import StandIn, Value, constants, models, value_of, values_in
 
 # They do nothing to a stand-in but what the traced code could do itself.
 HARMLESS = frozenset({
-    all, any, bool, dict, enumerate, iter, len, list, map, max, min, next, range, reversed, slice, sorted, str, sum,
+    all, any, bool, dict, enumerate, iter, len, list, map, max, min, next, range, reversed, slice, sorted, str,
     tuple, zip,
 })  # fmt: skip
 _WRITTEN_IN_C = BuiltinFunctionType, np.ufunc, type(np.stack)
@@ -37,6 +39,8 @@ def _quietly(function: Any, model: Any, arguments: Any, named: Any) -> Any:
 
 
 def _convert(trace: Trace, function: Any, data: Any, /, *arguments: Any, **named: Any) -> Any:
+    if type(data) is StandIn and type(value_of(data)) is Record and type(models(data)) is not dict:
+        data = type(models(data))(data)
     sources = [value.as_rows() for value in values_in(data) if type(data) is not StandIn]  # declines before it is run
     rows = value_of(data).as_rows() if type(data) is StandIn else None
     model = _quietly(function, models(data), *constants((arguments, named)))
@@ -82,14 +86,34 @@ def _make(trace: Trace, function: Any, /, *arguments: Any, **named: Any) -> Any:
     return Whole(trace, function(*like, *constants(arguments), **constants(named)))
 
 
+def _sum(trace: Trace, function: Any, given: Any, start: Any = 0) -> Any:
+    items = list(given)
+    if float in map(type, models(items)):
+        trace.decline("sums Python's floats, which Python may add more exactly than one by one")
+    return sum(items, start)
+
+
+def _model_of(given: Any) -> Any:
+    for value in values_in(given):
+        if not value.has_real_model:
+            value.trace.decline("asks for the type of a method or an indexer")
+    return models(given)
+
+
 def _is_instance(trace: Trace, function: Any, given: Any, kinds: Any, /) -> bool:
-    return isinstance(models(given), models(kinds))
+    return isinstance(_model_of(given), models(kinds))
 
 
 def _has_attribute(trace: Trace, function: Any, given: Any, name: str, /) -> bool:
-    if type(given) is StandIn and type(value_of(given)) not in (Rows, Whole):
-        value_of(given).refuse("asks for an attribute of")
+    if type(given) is StandIn and type(value := value_of(given)) not in (Rows, Whole):
+        return value.has(constants(name)) if type(value) is Object else value.refuse("asks for an attribute of")
     return hasattr(models(given), constants(name))
+
+
+def _get_attribute(trace: Trace, function: Any, given: Any, name: str, /, *default: Any) -> Any:
+    if type(given) is not StandIn or constants(name).startswith("__"):
+        trace.decline("calls getattr")
+    return default[0] if default and not _has_attribute(trace, function, given, name) else getattr(given, name)
 
 
 _SCALARS = "bool bool_ int8 uint8 int16 uint16 int32 uint32 int64 float32 float64"
@@ -105,11 +129,13 @@ _HANDLERS: dict[tuple[str, str], Any] = {
         (_permute, "numpy", "transpose moveaxis swapaxes"),
         (_permute, "torch", "transpose permute movedim"),
         (_join, "numpy", "stack concatenate"),
-        (_join, "torch", "stack cat"),
+        (_join, "torch", "stack cat concat"),
         (_make, "numpy", "zeros arange zeros_like ones_like"),
-        (_make, "torch", "zeros ones arange zeros_like ones_like"),
+        (_make, "torch", "zeros ones full arange zeros_like ones_like"),
         (_is_instance, "builtins", "isinstance"),
         (_has_attribute, "builtins", "hasattr"),
+        (_get_attribute, "builtins", "getattr"),
+        (_sum, "builtins", "sum"),
     ]
     for name in names.split()
 }

@@ -123,6 +123,8 @@ class HubTable(Value):
 
     def _column(self, column: Any, slot: int, model: Any) -> Value:
         if (dtype := _dtype_of(column.type)) is None:
+            if column.null_count:  # a test for None can't be traced
+                self.refuse("has nulls in a column of text in")
             return _Text(self.trace, model)
         chunks = _chunks(column, dtype, layout(self.trace, model)[1])
         return Rows.made_by(self.trace, lambda slots: (chunks.take(slots[slot][0]), None), dtype, model)

@@ -11,6 +11,7 @@ from .trace import MISSING, Declined, Trace
 from .values import StandIn, Value, models
 
 _PLAIN_ACCESS = [kind.__getattribute__ for kind in (object, type, ModuleType, SimpleNamespace)]
+_FUNCTIONS_IN_C = "builtin_function_or_method", "ufunc", "_ArrayFunctionDispatcher"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -35,7 +36,7 @@ class Function(Value):
 
     def __init__(self, trace: Trace, model: FunctionType, *bound: Any) -> None:
         super().__init__(trace, model)
-        self._bound = bound
+        self._bound, self.has_real_model = bound, not bound
 
     def describe(self) -> str:
         return str(self.model.__qualname__ if self._bound else f"{self.model.__module__}.{self.model.__name__}")
@@ -71,12 +72,12 @@ class Object(Value):
 
     def __init__(self, trace: Trace, model: Any, after: type | None = None) -> None:
         super().__init__(trace, model)
-        self._after = after
+        self._after, self.has_real_model = after, after is None
 
     def describe(self) -> str:
         kind = type(self.model)
-        is_named = issubclass(kind, type | ModuleType) or kind.__name__ == "builtin_function_or_method"
-        return str(self.model.__name__) if is_named else f"a {kind.__name__}"
+        is_named = issubclass(kind, type | ModuleType) or kind.__name__ in _FUNCTIONS_IN_C
+        return str(self.model.__name__) if is_named else super().describe()
 
     def _class_member(self, name: str) -> Any:
         return self.trace.watch(_member, self.trace.watch(type, self.model), name, self._after)
@@ -94,6 +95,15 @@ class Object(Value):
 
     def _itself(self) -> Any:
         return self.trace.wrap(self.model) if self._after else StandIn(self)
+
+    def has(self, name: str) -> bool:
+        if not issubclass(type(self.model), type | ModuleType) and type(self.model).__dictoffset__:
+            members = map(self._class_member, (name, "__getattr__"))
+            is_plain = self._class_member("__getattribute__") in _PLAIN_ACCESS and self._after is None
+            if is_plain and all(each is MISSING for each in (*members, self.trace.watch(_own, self.model, name))):
+                return False
+        self.attribute(name)
+        return True
 
     def attribute(self, name: str) -> Any:
         if self.trace.watch(_member, type(self.model), "__getattribute__", None) not in _PLAIN_ACCESS:

@@ -23,6 +23,7 @@ _NUMBERS = {bool: np.dtype(bool), int: INT64, float: np.dtype(float)}
 _CASTS = {"astype", "to", "type", "float", "double", "long", "int", "short", "byte", "bool"}
 _COPIES = {"clone", "copy", "detach", "contiguous", "cpu", "numpy", "item", "tolist"}
 _RESHAPES = {"reshape", "view", "flatten", "ravel", "squeeze", "unsqueeze"}
+_OPERATORS = {"div": "truediv", **{name: name for name in ("add", "sub", "mul", *COMPARISONS)}}
 _PERMUTES = {"permute", "transpose", "swapaxes", "movedim", "t"}
 
 
@@ -44,11 +45,15 @@ def _layout(model: Any) -> tuple[Any, tuple[int, ...]]:
     return None, ()
 
 
+def is_regular(model: Any) -> bool:
+    return _layout(model)[0] is not None
+
+
 def layout(trace: Trace, model: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
     """Its dtype and shape."""
     dtype, shape = _layout(model)
     if dtype is None or dtype.kind not in "biufc" or not dtype.isnative or 0 in shape:
-        trace.decline(f"uses a {type(model).__name__} that doesn't hold plain numbers")
+        trace.decline(f"uses {Value(trace, model).describe()} that doesn't hold plain numbers")
     return dtype, shape
 
 
@@ -116,6 +121,8 @@ class Rows(Value):
         elif dtype != self.dtype:
             if not (can_cast(dtype) and can_cast(self.dtype)):
                 self.trace.decline(f"casts {self.dtype} to {dtype}, which the libraries round in different ways")
+            if self.dtype == np.float64 and dtype == np.float32 and self.trace.watch(_raises_on_underflow):
+                self.trace.decline("casts floats while NumPy reports underflow")
             if self.dtype == INT64 or not np.can_cast(self.dtype, dtype):
                 slot = self.trace.add(lambda slots: (take(*slots[old], dtype), None))
         return Rows(self.trace, slot, dtype, self.shape, self.model)
@@ -162,6 +169,9 @@ class Rows(Value):
     # What the traced code does with it.
 
     def attribute(self, name: str) -> Any:
+        if name in _OPERATORS and is_tensor(self.model):
+            self.trace.rely_on(self.model, name)
+            return Method(self.trace, lambda other: self.operate(_OPERATORS[name], other))
         if name not in SIZES | _CASTS | _COPIES | _RESHAPES | _PERMUTES | {"T"}:
             return super().attribute(name)
         self.trace.rely_on(self.model, name)
@@ -207,8 +217,9 @@ class Rows(Value):
         place = slice(None), *key
         if all(map(is_basic, key)):
             return self.viewed(lambda array: array[place], model)
-        if len(key) > 1 or type(key[0]) is not list or not all(type(each) is int for each in key[0]):
-            self.refuse("indexes by more than numbers and slices")
+        listed, *others = [part for part in key if type(part) is not slice]
+        if others or type(listed) is not list or not all(type(each) is int for each in listed):
+            self.refuse("uses more than numbers and slices to index")
         read = self.reader()
         return Rows.made_by(self.trace, lambda slots: (read(slots)[place], None), self.dtype, model)
 
@@ -277,6 +288,10 @@ class Rows(Value):
             self.refuse("changes")
         self.slot, self.model = result.slot, getattr(operator, f"i{name}")(self.model, models(other))
         return self
+
+
+def _raises_on_underflow() -> bool:
+    return np.geterr()["under"] != "ignore"
 
 
 def _widened(halves: Any, dtype: np.dtype[Any]) -> Any:

@@ -28,6 +28,7 @@ class Trace:
         self._seen: dict[tuple[Any, ...], Any] = {}
         self._same: list[tuple[Callable[[], Any], Any]] = []
         self._equal: list[tuple[Callable[[], Any], Any]] = []
+        self.kept: list[Any] = []  # what is watched by its id, so that the id isn't used again
         self.is_slow_singly = False  # a library takes long over each sample
         self.refusal: Declined | None = None  # kept, since C code may swallow it
 

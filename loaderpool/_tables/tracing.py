@@ -17,7 +17,7 @@ from .arithmetic import INT64
 from .arrays import Whole
 from .code import Globals
 from .containers import Entries, Items
-from .frames import Frame
+from .frames import Frame, Labels
 from .functions import HARMLESS, Known
 from .hub import HubTable, is_hub_table
 from .objects import Function, Object, bound_method, is_library
@@ -27,7 +27,7 @@ from .values import StandIn, Value, shown, value_of
 
 _CONSTANTS = {type(None), bool, int, float, str, bytes, type(...)}
 _CONSTANTS_OF_TORCH = "dtype", "device", "Size"
-_ADVICE = "Do that beforehand or to whole batches, so that __getitem__ only selects and converts numbers"
+_ADVICE = "If the dataset is a table of numbers, do that beforehand or to whole batches"
 
 
 def _is_constant(value: Any) -> bool:
@@ -57,6 +57,8 @@ def _value_for(trace: Trace, value: Any) -> Value:
         return bound_method(trace, value)
     if pandas is not None and kind in (pandas.DataFrame, pandas.Series):
         return Frame(trace, value)
+    if pandas is not None and kind is pandas.Index:
+        return Labels(trace, value)
     return HubTable(trace, value) if is_hub_table(value) else Known.of(trace, value) or Object(trace, value)
 
 

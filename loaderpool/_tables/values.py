@@ -12,11 +12,14 @@ _COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 class Value:
     """Declines everything. Its methods get what the traced code gave, and return a Value or what that code gets."""
 
+    has_real_model = True  # it is what the code would have in hand
+
     def __init__(self, trace: Trace, model: Any) -> None:
         self.trace, self.model = trace, model
 
     def describe(self) -> str:
-        return f"a {type(self.model).__name__}"
+        name = type(self.model).__name__
+        return f"{'an' if name[0] in 'AEIOaeio' or name == 'ndarray' else 'a'} {name}"
 
     def refuse(self, doing: str) -> NoReturn:
         self.trace.decline(f"{doing} {self.describe()}")
@@ -59,6 +62,8 @@ class Value:
 
 
 class Method(Value):
+    has_real_model = False
+
     def __init__(self, trace: Trace, function: Callable[..., Any]) -> None:
         super().__init__(trace, function)
 
@@ -115,6 +120,7 @@ for _name in _ARITHMETIC:
     _forward(f"r{_name}", "operate", _name, reflected=True)
     _forward(f"i{_name}", "operate_in_place", _name)
 _forbid("setattr delattr setitem delitem", "changes")
+_forbid("pow rpow abs invert and or xor matmul rmatmul", "computes with")
 _forbid("repr str format", "makes text of")
 _forbid("hash index int float reversed", "needs the very value of")
 

@@ -76,13 +76,13 @@ def test_random_pipelines_on_tensors_give_torchvisions_results_and_layouts(first
     served = 0
     for seed in range(first, first + 600):
         rng = random.Random(seed)
-        tensor = v2.functional.pil_to_tensor(photo(*random_size(rng), seed))
+        tensor = v2.functional.pil_to_tensor(photo(*(random_size(rng) if seed % 8 else (600, 450)), seed))
         tensor = rng.choice([tensor] * 4 + [tensor.contiguous()] * 3 + [tensor[:1], tensor[:, :, ::2], tensor.float()])
         tensor = rng.choice([tensor, tv_tensors.Image(tensor)])
         fused = Fused(transform := random_tensor_pipeline(rng, [v2.ToImage()] * rng.randrange(2)))
         assert outcome(partial(fused, tensor), seed) == outcome(partial(transform, tensor), seed), seed
         served += any(run.served for run in fused._runs(on_tensors=True))
-    assert served > 200
+    assert served > 150
 
 
 def test_weights_that_only_torch_can_round_are_left_to_it(monkeypatch):

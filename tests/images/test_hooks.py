@@ -6,6 +6,7 @@ import io
 import pickle
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import datasets
@@ -17,6 +18,7 @@ import torchvision.transforms as v1
 from imaging import MEAN, STD, damaged_file, described, encoded, opened, outcome, photo, random_file, random_pipeline
 from PIL import Image, ImageFile, ImageOps
 from support import Made
+from torchvision import tv_tensors
 from torchvision.io import decode_image
 from torchvision.models import ResNet18_Weights, ViT_B_16_Weights
 from torchvision.transforms import v2
@@ -49,6 +51,7 @@ def decoded(file):
 
 
 ON_TENSORS = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), *FLOATS])
+GREY = v1.Compose([v1.Resize((20, 20)), v1.ToTensor()])
 SPELLINGS = {
     "convert": through(TRAINING),
     "not converted": through(TRAINING, lambda file: Image.open(io.BytesIO(file))),
@@ -61,6 +64,9 @@ SPELLINGS = {
     "ToImage first": through(ON_TENSORS),
     "decode_image": through(ON_TENSORS, decoded),
     "with a label": through(lambda image: ON_TENSORS(image, 3), decoded),
+    "with other labels": through(lambda image: ON_TENSORS(image, np.int64(3), torch.tensor([1, 2], dtype=torch.uint8))),
+    "grey, from an array": through(GREY, lambda file: Image.fromarray(np.array(opened(file).convert("L")))),
+    "grey, upside down": through(GREY, lambda file: Image.frombuffer("L", (9, 11), file, "raw", "L", 12, -1)),
     "fuse": through(fuse(v1.RandomApply([TRAINING], 1))),
 }
 
@@ -104,7 +110,7 @@ def test_the_stats_tell_of_images_that_cannot_be_fused():
     stats = stats_if_as_torch(
         through(v1.Compose([v1.Resize((9, 9)), v1.ToTensor()]), lambda file: opened(file).convert("RGBA"))
     )
-    assert stats.shortcut is None and "Convert them first" in stats.shortcut_hint
+    assert stats.shortcut is None and "gets RGBA images" in stats.shortcut_hint
 
 
 def test_nothing_is_patched_in_the_training_process_or_without_shortcuts():
@@ -127,6 +133,55 @@ def test_a_difference_is_noticed_before_it_is_used(monkeypatch):
     batches, warned, *generators = outcome(lambda: list(ours))
     assert (batches, set(), *generators) == outcome(lambda: list(theirs)) and "shortcuts=False" in warned.pop()
     assert ours.stats().shortcut is None
+
+
+@pytest.mark.parametrize("kit", [v1, v2])
+def test_a_compose_that_the_program_has_patched_or_replaced_is_called(kit, monkeypatch):
+    dataset, name = through(kit.Compose(TRAINING.transforms)), "__call__" if kit is v1 else "forward"
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.modules[kit.Compose.__module__], "Compose", type("Compose", (kit.Compose,), {}))
+        stats_if_as_torch(dataset)
+    original = getattr(kit.Compose, name)
+    monkeypatch.setattr(kit.Compose, name, lambda *given: original(*given) * 2)
+    assert stats_if_as_torch(dataset).shortcut is None
+
+
+def test_a_step_may_change_a_later_one():
+    def pick(image):
+        resize.size = random.randint(5, 20), 9
+        return image
+
+    resize = v1.Resize((20, 20))
+    stats_if_as_torch(through(v1.Compose([pick, resize, v1.ToTensor()])), None)
+
+
+def test_the_draws_of_a_thread_of_the_users_are_left_alone():
+    class Ahead(stock.IterableDataset):
+        def __iter__(self):
+            with ThreadPoolExecutor(1) as thread:
+                yield from thread.map(TRAINING, map(opened, FILES * 20))
+
+    assert "a thread of your own" in stats_if_as_torch(Ahead()).shortcut_hint
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_worker_can_script_the_weights_transform():
+    preset = ResNet18_Weights.DEFAULT.transforms(crop_size=20, resize_size=24)
+    stats_if_as_torch(through(lambda tensor: torch.jit.script(preset)(tensor), decoded))
+
+
+@pytest.mark.parametrize(
+    ("call", "hint"),
+    [
+        (lambda image: ON_TENSORS(image, tv_tensors.Mask(torch.zeros(image.height, image.width))), "a mask or boxes"),
+        (
+            lambda image: v1.Compose([v1.Lambda(lambda each: each), GREY.transforms[0], v1.ToTensor()])(image),
+            "Make it once",
+        ),
+    ],
+)
+def test_the_stats_tell_of_a_call_that_is_left(call, hint):
+    assert hint in stats_if_as_torch(through(call)).shortcut_hint
 
 
 def test_changes_patches_and_steps_with_a_state_are_followed():

@@ -187,7 +187,12 @@ def test_batches_that_are_written_past_the_cache(root, side):
 
 
 def test_runs_that_depend_on_a_step_between_them_are_fused(root):
-    assert_as_torch(folder(root, v1.Compose([v1.Resize(32), v1.Pad(4), v1.RandomCrop(36), v1.ToTensor()])), 4)
+    assert_as_torch(
+        folder(
+            root, v1.Compose([v1.Resize(32), lambda image: image.resize((40, 40)), v1.RandomCrop(36), v1.ToTensor()])
+        ),
+        4,
+    )
     steps = [v1.Resize(20), v1.Grayscale(3), v1.ToTensor(), v1.Normalize(MEAN, STD)]
     assert_as_torch(datasets.MNIST(root, transform=v1.Compose(steps)), 4)
 

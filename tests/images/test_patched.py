@@ -28,7 +28,7 @@ FILE = encoded(photo(40, 30))
 
 def steps_of(kit):
     return [
-        *(kit.RandomResizedCrop(20), kit.Resize(18), kit.CenterCrop(22), kit.RandomCrop(16, 2)),
+        *(kit.RandomResizedCrop(20), kit.Resize(18), kit.CenterCrop(22), kit.Pad(1), kit.RandomCrop(16, 2)),
         *(kit.RandomHorizontalFlip(1), kit.RandomVerticalFlip(1)),
     ]
 

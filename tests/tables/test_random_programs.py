@@ -21,26 +21,28 @@ ON_ARRAYS = """
     np.ascontiguousarray({}); {}[::-1]; np.array([{0}, {0}]); np.zeros_like({}); np.moveaxis({}, 0, -1)
 """
 TO_TENSORS = """
-    torch.tensor({}); torch.tensor({}, dtype=torch.DTYPE); torch.as_tensor({}); torch.from_numpy({}); torch.Tensor({})
-    torch.FloatTensor({}); torch.LongTensor([{}]); torch.as_tensor({}, dtype=torch.DTYPE); torch.tensor([{0}, 1])
+    torch.tensor({}); torch.tensor({}, dtype=torch.DTYPE); torch.as_tensor({}); torch.from_numpy({})
+    torch.FloatTensor({}[:]); torch.Tensor({}[:]); torch.LongTensor([{}])
+    torch.as_tensor({}, dtype=torch.DTYPE); torch.tensor([{0}, 1])
 """
 ON_TENSORS = """
     {}.float(); {}.long(); {}.to(torch.DTYPE); {}.type(torch.DTYPE); {}.clone().detach(); {}.unsqueeze(0); {}.view(-1)
     {}.permute(1, 0); {}.contiguous(); torch.cat([{0}, {0}], dim=-1); torch.stack(({0}, {0})); {}.double(); {}.bool()
-    torch.ones_like({}); torch.tensor({}); {}.permute(2, 0, 1); {}.int()
+    torch.ones_like({}); torch.tensor({}); {}.permute(2, 0, 1); {}.int(); {}.div(NUMBER); {}.sub(OTHER); {}.ne(NUMBER)
 """
 ON_BOTH = """
     {}[1:]; {}[..., 0]; {}[-1]; {}[None]; {}[[1, 0]]; {}.reshape(-1); {}.flatten(); {}.squeeze(); {}.item(); int({})
     float({}); ({} / NUMBER); ({} - NUMBER); (NUMBER * {}); (NUMBER / {}); ({} // NUMBER); ({} % NUMBER); (-{})
     ({} > NUMBER); ({} == NUMBER); (NUMBER <= {}); ({0} + {0}); ({} * OTHER); ({} - OTHER); ({} != OTHER); ({} / OTHER)
-    ({0} if OTHER else {0} * 2); ({} + i); (NUMBER - {})
+    ({0} if OTHER else {0} * 2); ({} + i); (NUMBER - {}); {}[:, [1, 0]]; sum({})
 """
 NUMBERS = (
     "2; -3; 255; 300; 0.1; 255.0; 0; True; np.float32(0.3); np.float64(0.1); np.int64(7); np.uint8(200); self.scale"
 )
-PLACES = (
-    "i; i; i; i; i; -i; i - 1; i // 2; i + 1; i % 5; self.order[i]; int(i); i, ...; i:i + 2; i // 2:i // 2 + 3; i, 1:"
-)
+PLACES = """
+    i; i; i; i; i; i; -i; i - 1; i // 2; i + 1; i % 5; self.order[i]; int(i); i, ...; i:i + 2; i // 2:i // 2 + 3; i, 1:
+    i, [1, 0]; i, :, [1, 0]; i:i + 2, [1, 0]; i:i + 2, :, [1, 0]
+"""
 
 
 def pick(rng, choices):
@@ -68,8 +70,15 @@ def changed(rng, text, is_tensor):
     return text
 
 
+def as_tuples(array):
+    return [tuple(row) if type(row) is list else (row, 1) for row in array.tolist()]
+
+
 def from_arrays(rng):
-    array, kind = random_array(rng), rng.choice([np.asarray, np.asarray, torch.from_numpy, np.ndarray.tolist])
+    array, kind = (
+        random_array(rng),
+        rng.choice([np.asarray, np.asarray, torch.from_numpy, np.ndarray.tolist, as_tuples]),
+    )
     return changed(rng, f"self.data[{pick(rng, PLACES)}]", kind is torch.from_numpy), kind(array)
 
 
@@ -83,7 +92,8 @@ def from_frame(rng):
         iloc[i].values; iloc[i].to_numpy(); iloc[i, 0]; iloc[i, :2].values; iloc[i]["b"]; iloc[i].c; loc[i, "a"]
         iloc[i][["c", "a"]].values; iloc[i].drop("a").to_numpy("float32"); loc[i, ["a", "b"]].values; a[i]; b.iloc[i]
         values[i]; c.values[i]; iloc[i].iloc[1:3].astype(float).values; iloc[i, [2, 0]].tolist(); iat[i, 1]
-        loc[i].values[:2]; at[i, "c"]
+        loc[i].values[:2]; at[i, "c"]; iloc[i:i + 2].values; values[i // 2:i // 2 + 3, 1:]
+        b.iloc[i - 1:i + 1].to_numpy(); iloc[i:i + 2][["c", "a"]].to_numpy("float32"); iloc[i:i + 1, 2].values
         iloc[i].values[:3].astype("float32"); iloc[i, 1:3]; loc[i, "a":"b"].to_numpy(); iloc[i - 1].b
     """
     return changed(rng, f"self.data.{pick(rng, choices)}", False), frame

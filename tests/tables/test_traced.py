@@ -1,10 +1,12 @@
 """Which `__getitem__` methods are gathered, which must be declined, and what the stats then say."""
 
 import functools
+import gc
 import importlib
 import itertools
 import sys
 import types
+import weakref
 from unittest import mock
 
 import datasets
@@ -25,6 +27,12 @@ def table(body=PAIR, names=(), **attributes):
     X, y = np.random.default_rng(0).random((ROWS + 8, 3)), np.arange(ROWS) % 5
     frame = pd.DataFrame(X, columns=list("abc")).assign(name="text")
     usual = {"X": X, "y": y, "frame": frame, "labels": y.tolist(), "transform": None, "log": [], "train": True}
+    usual |= {
+        "triples": [(i, 2 * i, i / 3) for i in range(ROWS)],
+        "columns": np.array([2, 0]),
+        "names": frame.columns[:2],
+    }
+    usual["records"] = [{"text": "a", "ids": [i, i + 1]} for i in range(ROWS)]
     return written(body, names, **usual | attributes)
 
 
@@ -38,6 +46,11 @@ GATHERED = [
     "row = self.frame.iloc[i]\nreturn row[['a', 'b']].values.astype(np.float32), row.c",
     "x = self.X[i].copy()\nx -= 0.5\nreturn x",
     "torch.tensor(self.labels[i // 2 : i // 2 + 5])",
+    "self.frame[['a', 'b']].iloc[i : i + 4].values, self.frame.iloc[i + 1 : i + 3]['c'].to_numpy('float32', copy=True)",
+    "user, item, rating = self.triples[i]\nreturn torch.tensor([user, item]), torch.tensor(self.triples[i]), rating",
+    "self.records[i]['ids'][1], torch.tensor(self.records[i]['ids']).div(3)",
+    "self.X[i : i + 2, self.columns], self.frame.loc[i, self.names].values.astype(float)",
+    "self.X[i] if hasattr(self, 'y') and not getattr(self, 'noise', None) else 0",
 ]
 
 
@@ -72,7 +85,9 @@ DECLINED = {
     "self.X[i][0] += 1\nreturn self.X[i]": "changes",
     "print(end='')\nreturn self.X[i]": "calls print",
     "try:\n    return self.X[2 * i]\nexcept IndexError:\n    return self.X[0]": "has a try",
-    "np.log(self.X[i])": "line 4) calls",
+    "np.log(self.X[i])": "line 4) calls log",
+    "sum(self.X[i].tolist())": "sums Python's floats",
+    "self.X[i] * isinstance(self.frame.values, np.ndarray)": "asks for the type",
     "self.frame.iloc[i]['name']": "doesn't hold plain numbers",
     "self.X[i], f'row {i}'": "makes text of",
     "self.X[i] if type(i) is int else 0": "compares with `is`",
@@ -181,6 +196,46 @@ def test_a_change_between_two_batches_is_followed(change):
         return table(body, {"SHIFT": 0}, settings=types.SimpleNamespace(scale=2), tensor=torch.ones(ROWS, 2))
 
     assert stats_if_as_torch(make, 2, lambda dataset, number: number == 1 and change(dataset)).shortcut
+
+
+def test_a_column_that_is_replaced_again_and_again_is_followed():
+    def change(dataset, number):
+        gc.collect(1)
+        dataset.frame["w"] = dataset.frame["w"] + 1
+
+    def make():
+        return table("self.frame['w'].iloc[i]", frame=pd.DataFrame({"x": range(ROWS)}).assign(w=0.0))
+
+    stats_if_as_torch(make, 2, change, sampler=list(range(ROWS)) * 20)
+
+
+def test_a_dataset_is_not_kept_alive(request):
+    gc.disable(), request.addfinalizer(gc.enable)
+    for body in GATHERED[6], "print(end='') or 0":
+        alive = weakref.ref(dataset := table(body))
+        assert list(DataLoader(dataset, 4))
+        del dataset
+        assert alive() is None
+
+
+def odd_at(place, usual, odd):
+    return [odd if each == place else usual for each in range(ROWS)]
+
+
+ODD = [
+    ("self.rows[i]['text'] is None", lambda: datasets.Dataset.from_dict({"text": odd_at(9, "a", None)})),
+    ("self.rows[i][0] / self.rows[i][1]", lambda: odd_at(9, (1.0, 2.0), (np.nan, 0.0))),
+    ("a, b = self.rows[i]\nreturn a, b", lambda: odd_at(9, (1, 2), (1, 2, 3))),
+    ("self.rows[i]['a']", lambda: odd_at(9, {"a": 1}, {"b": 1})),
+    ("isinstance(self.rows[i][0], int)", lambda: odd_at(9, (1, 2), (None, 2))),
+    ("self.rows[i].astype('float32')", lambda: np.array(odd_at(9, [1.0], [1e-60]))),
+]
+
+
+@pytest.mark.parametrize(("body", "make"), ODD)
+def test_an_odd_sample_in_a_later_batch_fares_as_ever(body, make):
+    with np.errstate(all="raise"):
+        stats_if_as_torch(lambda: written(body, rows=make()), shuffle=False)
 
 
 def test_the_default_dtype_is_followed(request):

@@ -22,6 +22,7 @@ Change = Callable[[Picture], bool]
 Box = tuple[int, int, int, int]  # left, top, width and height
 
 _FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC, BILINEAR: BILINEAR, BICUBIC: BICUBIC}
+_MIRRORS = "reflect", "symmetric"
 _BLACK = bytes(3)
 
 
@@ -32,6 +33,8 @@ def require(condition: object) -> None:
 
 def _whole_numbers(value: Any, *lengths: int, least: int = 1) -> list[int]:
     numbers = list(value) if type(value) in (list, tuple) else [value]
+    if least and len(numbers) == 2:
+        numbers = [int(number) if type(number) is np.int64 else number for number in numbers]
     require(len(numbers) in lengths and all(type(number) is int and number >= least for number in numbers))
     return numbers
 
@@ -160,24 +163,41 @@ def center_crop(step: Any, v2: bool) -> Change:
 
 
 def _padding(step: Any, v2: bool) -> list[int]:
-    """Left, top, right and bottom."""
+    """Left, top, right and bottom. v2's RandomCrop keeps them in another order."""
     sides = _whole_numbers(0 if step.padding is None else step.padding, 1, 2, 4, least=0)
     sides *= 4 // len(sides)
     return [sides[0], sides[2], sides[1], sides[3]] if v2 else sides
 
 
-def random_crop(step: Any, v2: bool) -> Change:
-    (new_width, new_height), padding, mode, grows = (
-        _size(step),
-        _padding(step, v2),
-        step.padding_mode,
-        step.pad_if_needed,
-    )
-    colour = _private.fill(step) if v2 else step.fill
+def _padder(step: Any, v2: bool) -> Callable[[Picture, int, int, int, int], bool]:
+    """It takes the left, top, right and bottom, and may decline."""
+    mode, colour = step.padding_mode, _private.fill(step) if v2 else step.fill
     colour = list(colour) if type(colour) in (list, tuple) else [colour or 0]
-    require(mode in ("constant", "edge", "reflect", "symmetric") and len(colour) in (1, 3))
+    require(mode in ("constant", "edge", *_MIRRORS) and len(colour) in (1, 3))
     require(all(type(part) in (int, float) for part in colour))
-    fill, mirrors = bytes(map(int, colour)) * (3 // len(colour)), mode in ("reflect", "symmetric")
+    fill = bytes(map(int, colour)) * (3 // len(colour))
+
+    def pad_by(picture: Picture, left: int, top: int, right: int, bottom: int) -> bool:
+        width, height = picture.size
+        if len(colour) > picture.channels or not is_within_limits(width + left + right, height + top + bottom):
+            return False
+        if mode in _MIRRORS and (max(left, right) >= width or max(top, bottom) >= height):
+            return False
+        picture.pad(left, top, right, bottom, mode, fill)
+        return True
+
+    return pad_by
+
+
+def pad(step: Any, v2: bool) -> Change:
+    pad_by, sides = _padder(step, v2), _padding(step, False)
+    require(any(sides))
+    return lambda picture: pad_by(picture, *sides)
+
+
+def random_crop(step: Any, v2: bool) -> Change:
+    (new_width, new_height), padding, pad_by = _size(step), _padding(step, v2), _padder(step, v2)
+    grows, mirrors = step.pad_if_needed, step.padding_mode in _MIRRORS
     pads = any(padding) or (step.padding is not None and not v2)
 
     def change(picture: Picture) -> bool:
@@ -190,14 +210,9 @@ def random_crop(step: Any, v2: bool) -> Change:
             across, down = max(across, 0), max(down, 0)
             left, top, right, bottom = left + across, top + down, right + across, bottom + down
         if pads or short:
-            if len(colour) > picture.channels or (
-                mirrors and (max(left, right) >= width or max(top, bottom) >= height)
-            ):
+            if not pad_by(picture, left, top, right, bottom):
                 return False
-            width, height = width + left + right, height + top + bottom
-            if not is_within_limits(width, height):
-                return False
-            picture.pad(left, top, right, bottom, mode, fill)
+            width, height = picture.size
         across, down = width - new_width, height - new_height
         # v1 draws for both axes if either has room.
         if down and down == across:

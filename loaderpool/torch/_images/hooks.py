@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,7 +48,8 @@ class Hooks:
         _active, self._thread = self, threading.get_ident() if is_alone else None
         if not self.was_called:
             for place in *_COMPOSES, _PRESETS:
-                if (kind := getattr(sys.modules.get(f"torchvision.{place[0]}"), place[1], None)) is not None:
+                kind = getattr(sys.modules.get(module := f"torchvision.{place[0]}"), place[1], None)
+                if isinstance(kind, type) and kind.__module__ == module:
                     hook(kind, place[2], _in_front_of_preset if place is _PRESETS else _in_front_of_compose)
         for each in list(self.hooked.values()):
             each.catch_up()
@@ -94,16 +96,20 @@ def _are_equal(steps: Any, others: Any) -> bool:
 
 
 def _in_front_of(original: Callable[..., Any], steps_of: Callable[[Any], Any]) -> Callable[..., Any]:
-    def call(self: Any, /, *inputs: Any, **named: Any) -> Any:
-        hooks = None if named or not inputs or torch.compiler.is_compiling() else _active
+    def fused(self: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        hooks = None if _active is None or named or not inputs or torch.compiler.is_compiling() else _active
         if hooks is not None and (parts := hooks.parts_for(steps_of(self), inputs)) is not None:
             if len(inputs) == 1:
                 return parts(inputs[0])
-            if parts.is_all_v2 and original.__name__ == "forward":
+            if original.__name__ == "forward" and parts.is_all_v2:
                 return parts(inputs[0]), *inputs[1:]
         return original(self, *inputs, **named)
 
-    return call
+    def call(self: Any, /, *inputs: Any, **named: Any) -> Any:
+        return fused(self, inputs, named)
+
+    # TorchScript compiles the original's source with the globals of the function that it finds.
+    return FunctionType(call.__code__, original.__globals__, closure=call.__closure__)
 
 
 def _in_front_of_compose(original: Callable[..., Any]) -> Callable[..., Any]:

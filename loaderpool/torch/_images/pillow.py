@@ -77,11 +77,16 @@ def _bytes_of(image: Image.Image, left: int, top: int, width: int, height: int) 
 
 
 def _memory_of(image: Image.Image) -> Pixels | None:
-    """Pillow exports it from 11.2 on, unless the image is so large that it lies in several blocks."""
-    if (export := getattr(image.im, "__arrow_c_array__", None)) is None:
+    """Pillow exports it from 11.2 on, unless the image is so large that it lies in several blocks.
+
+    A grey image may borrow its memory from an array or a file. Some releases crash on exporting that, so it is copied.
+    """
+    core: Any = image.im
+    if not hasattr(core, "__arrow_c_array__"):
         return None
     try:
-        return exported_pixels(export(), *image.size, image.mode == "L")
+        is_grey = image.mode == "L"
+        return exported_pixels((core.copy() if is_grey else core).__arrow_c_array__(), *image.size, is_grey)
     except ValueError as error:
         raise_if_from_handler(error)
         return None

@@ -16,7 +16,7 @@ from .geometry import Change
 from .pillow import Source
 from .pointwise import LookUp, apply
 
-_SMALL_IMAGE = 128 * 128  # up to here, torchvision's time goes to its calls more than to the pixels
+SMALL_IMAGE = 128 * 128  # up to here, torchvision's time goes to its calls more than to the pixels
 
 
 class Run:
@@ -24,6 +24,7 @@ class Run:
 
     libraries: tuple[Any, ...] = ()  # whose functions it stands in for, besides those that its steps' classes call
     served = missed = 0  # calls that were fused, and those whose input wasn't fit for that
+    misfit = ""  # the latest such input, in words
 
     def __init__(self, steps: list[Any], changes: list[Change]) -> None:
         self.steps, self.changes, self.tail = steps, changes, steps[len(changes) :]
@@ -45,13 +46,14 @@ class Run:
 
     def pays_for(self, source: Source, decodes: bool) -> bool:
         """Pillow crops, flips and copies a large image in less time than it takes to get at its pixels."""
-        if self._resizes or math.prod(source[1:3]) <= _SMALL_IMAGE or (decodes and self._crops):
+        if self._resizes or math.prod(source[1:3]) <= SMALL_IMAGE or (decodes and self._crops):
             return True
         return source.channels == 3 and (look_up := self._look_up(3)) is not None and look_up.gives_floats
 
     def __call__(self, value: Any, defer: bool = False) -> Any:
         if not (pillow.is_plain(value) and self._loads(value)):
             self.missed += 1
+            self.misfit = f"{value.mode} images" if isinstance(value, Image.Image) else f"such a {type(value).__name__}"
             return self.unfused(value)
         source = (undecoded := late.source_of(value)) or pillow.from_image(value)
         if not self.pays_for(source, decodes=undecoded is not None):

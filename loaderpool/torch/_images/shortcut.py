@@ -14,10 +14,14 @@ if TYPE_CHECKING:
     from .datasets import Readers
 
 _LOOKED_AT, _COMPARED = 16, 2  # samples
-_PATIENCE = 8  # batches in which no transform was called
-_TOLD = 8  # batches for which the stats are brought up to date, and then one in so many
+_TOLD = (
+    8  # batches: the stats are brought up to date after each of so many, and then the hooks go if they are of no use
+)
 _ALL, _SOME = "torchvision's steps are fused", "some of torchvision's steps are fused"
 _NO_WORKERS = "{}'s transform is fused only in workers. Set num_workers, or wrap the transform in loaderpool.torch.fuse"
+_NO_COMPOSE = "{}'s transform isn't fused. Call its steps through a Compose"
+_MADE_ANEW = "No Compose was called twice with the same steps. Make it once, outside __getitem__"
+_NO_GAIN = "The transform's steps would be no faster fused. Cropping, resizing and Normalize on PIL images gain most"
 
 
 def _holds_transform(value: Any, depth: int) -> bool:
@@ -34,11 +38,12 @@ class _Images(Shortcut):
         self._dataset, self._defer, self._hooks, self._threads = dataset, defer, hooks, threads
         self._readers: Readers | None = None
         self._batches = 0
+        self._unseen: str | None = None  # the hint if no transform is come upon
 
     def samples(self, indices: Sequence[Any], before_sample: Callable[[int], None]) -> Any:
         self._batches += 1
         if self._hooks is not None:
-            self._hooks.start_batch(is_alone=self._threads == 1)
+            self._hooks.start_batch(is_alone=self._threads == 1 or self._dataset is None)
         if self._batches == 1 and self._dataset is not None:
             self._readers = self._checked_readers(indices[:_LOOKED_AT], before_sample)
         if self._readers is not None:
@@ -64,20 +69,25 @@ class _Images(Shortcut):
                     break
             if agreed:
                 return readers
-        if self._hooks is None and parts and _holds_transform(parts[0], depth=2):
-            self.hint = _NO_WORKERS.format(type(parts[0]).__name__)
+        if parts and _holds_transform(parts[0], depth=2):
+            self._unseen = (_NO_WORKERS if self._hooks is None else _NO_COMPOSE).format(type(parts[0]).__name__)
         return None
 
     def end_batch(self) -> None:
         hooked = list(self._hooks.hooked.values()) if self._hooks else []
         self.differs |= any(each.differs for each in hooked)
-        self.is_spent = not (self._readers or (self._hooks and (self._hooks.was_called or self._batches < _PATIENCE)))
-        if self._batches <= _TOLD or not self._batches % _TOLD:
-            fused = [each.fused for each in hooked] + list(self._readers.fused.values() if self._readers else ())
-            cuts = [parts for each in fused for parts in each._parts.values()]
-            self.hint = next(filter(None, (parts.hint() for parts in cuts)), None if cuts else self.hint)
-            if any(run.served for parts in cuts for run in parts.runs):
-                self.name = _SOME if self.hint else _ALL
+        if self._batches > _TOLD and self._batches % _TOLD:
+            return
+        fused = [each.fused for each in hooked] + list(self._readers.fused.values() if self._readers else ())
+        cuts = [parts for each in fused for parts in each._parts.values()]
+        hints = [*(each.hint for each in hooked), *(parts.hint() for parts in cuts)]
+        self.hint = next(filter(None, hints), None)
+        if any(run.served for parts in cuts for run in parts.runs):
+            self.name = _SOME if self.hint else _ALL
+        elif self.name is None:
+            was_called = self._hooks is not None and self._hooks.was_called
+            self.hint = self.hint or (_NO_GAIN if cuts else _MADE_ANEW if was_called else self._unseen)
+            self.is_spent = not self._readers and (self._hooks is None or self._batches >= _TOLD)
 
     def close(self) -> None:
         if self._hooks is not None:

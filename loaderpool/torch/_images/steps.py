@@ -21,6 +21,7 @@ from .runs import Preset, Run
 _CHANGES: dict[str, Callable[[Any, bool], Change]] = {
     "CenterCrop": geometry.center_crop,
     "ColorJitter": colour.jitter,
+    "Pad": geometry.pad,
     "RandomCrop": geometry.random_crop,
     "RandomHorizontalFlip": geometry.horizontal_flip,
     "RandomResizedCrop": geometry.random_resized_crop,
@@ -140,9 +141,8 @@ class Parts:
         self._libraries: set[Any] = set()
         self._cut(list(self._flatten(transform)), on_tensors)
         self.runs = [part for part in self.parts if isinstance(part, Run)]
-        self.is_all_v2 = len(self.runs) == len(self.parts) and all(
-            _is_v2(step) for run in self.runs for step in run.steps
-        )
+        # The first that is watched is the Compose itself.
+        self.is_all_v2 = len(self.runs) == len(self.parts) and all(map(_is_v2, self._watched[1:]))
         self.draws_from_python = any(type(step).__name__ in _FROM_TIMM for step in self._watched)
         self.head: Run | None = self.parts[0] if isinstance(self.parts[0], Run) else None
         self._settings: list[Any] = [vars(step) for step in self._watched]
@@ -185,15 +185,22 @@ class Parts:
                     on_tensors, on_bytes = True, on_bytes and name != _PRESET and _keeps_bytes(step)
 
     def __call__(self, value: Any, defer: bool = False, start: int = 0) -> Any:
-        for part in self.parts[start:-1]:
-            value = part(value)
-        return last(value, defer) if isinstance(last := self.parts[-1], Run) else last(value)
+        last, is_current = self.parts[-1], True
+        for place, part in enumerate(self.parts[start:], start + 1):
+            if not isinstance(part, Run):
+                value = part(value)
+                is_current = place == len(self.parts) or (
+                    is_current and self.is_current()
+                )  # it may change a later step
+            else:
+                value = part(value, defer and part is last) if is_current else part.unfused(value)
+        return value
 
     def hint(self) -> str | None:
         """What is left slow, and what to change."""
         for run in self.runs:
             if run.missed > run.served:
-                return f"{run.names[0]} runs as it is, since it gets no RGB images of bytes. Convert them first"
+                return f"{run.names[0]} runs as it is, since it gets {run.misfit}. Give it RGB images from Pillow"
         return self._hint
 
     def is_current(self) -> bool:
@@ -215,12 +222,14 @@ def name_of(step: Any) -> str:
 
 def _hint_for(step: Any, on_tensors: bool, later: list[Any]) -> str:
     name, is_known = name_of(step), _name_if_known(step) in _CHANGES
+    if name == _PRESET:
+        return "The weights' transform runs as it is. It is fused for PIL images"
     if _jitters(step):
         return f"{name} runs as it is. It is fused without hue, if only fused steps lie between it and ToTensor"
     if is_known and on_tensors:
         return f"{name} runs as it is on these tensors. Put it before the step that makes a tensor"
     if is_known:
-        return f"{name} runs as it is with these settings. Bilinear and bicubic resizing with antialiasing are fused"
+        return f"{name} runs as it is, since one of its settings, such as the interpolation, can't be fused"
     if any("Crop" in type(each).__name__ or "Resize" in type(each).__name__ for each in later):
         return f"{name} runs as it is, on the whole image. If you can, put it after the cropping and resizing"
     return f"{name} runs as it is. If it takes long, do it to whole batches on the device"

@@ -15,9 +15,10 @@ from . import originals, pillow
 from .geometry import Change
 from .pillow import BICUBIC, BILINEAR, Size, Source
 from .pointwise import LookUp, apply
-from .runs import Run, written
+from .runs import SMALL_IMAGE, Run, written
 
 _MODES = {BILINEAR: InterpolationMode.BILINEAR, BICUBIC: InterpolationMode.BICUBIC}
+_LARGE = 1 << 18  # pixels of a tensor, from which torch's own resizing is quicker
 _TRIALS = [(20, 31, 15, 20), (9, 12, 17, 11), (70, 12, 9, 19)]  # old and new sizes
 
 
@@ -134,6 +135,9 @@ class TensorRun(Run):
     def __call__(self, value: Any, defer: bool = False) -> Any:
         if (found := _source_of(value)) is None:
             return super().__call__(value, defer)
+        # torch's own kernels are as quick as ours, but for its calls and for Normalize where the channels come last.
+        if found[0].width * found[0].height > SMALL_IMAGE and not (found[1] and "Normalize" in self.names):
+            return self.unfused(value)
         return self._finish(*found, type(value), defer, value)
 
     def finish(self, source: Source, info: dict[Any, Any], defer: bool, original: Any = None) -> Any:
@@ -147,6 +151,10 @@ class TensorRun(Run):
         done, tensor = 0, None
         while done < len(self.changes) and not plan.is_thin and self.changes[done](plan):
             done += 1
+        if kind is not None and source.width * source.height > _LARGE and not plan.is_thin:
+            while any(move[0] is Picture.resize for move in plan.moves):
+                original, plan.copied = _by_torch(original, *plan.moves.pop(0)), max(0, plan.copied - 1)
+            source, _ = _source_of(original)  # type: ignore[misc]
         if not plan.is_thin:
             try:
                 look_up = self._look_up_for(kind, plan.channels_last, True)
