@@ -28,7 +28,13 @@ def _member(kind: type, name: str, after: type | None = None) -> Any:
 
 
 def _own(owner: Any, name: str) -> Any:
-    return owner.__dict__.get(name, MISSING)
+    """Asking for an object's `__dict__` makes all its attributes slower for good, so that is the last resort."""
+    if _member(type(owner), name) is not MISSING:
+        return owner.__dict__.get(name, MISSING)
+    try:
+        return object.__getattribute__(owner, name)
+    except AttributeError:
+        return MISSING
 
 
 class Function(Value):

@@ -1,15 +1,16 @@
 """Sparing short epochs the time of tracing a dataset again and again, only to decline it."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
+
+from loaderpool._compat import TableOf
 
 from .trace import Declined
 
 _FREE = 6  # tries in a row, before any is spared
-_SPACING = 100  # so tracing takes at most one part in this of the time
+_SPACING = 200  # so tracing takes at most one part in this of the time
 
 
 class _Refusal(NamedTuple):
@@ -22,13 +23,12 @@ class _Refusal(NamedTuple):
 _latest: dict[int, _Refusal] = {}  # by the dataset's id
 
 
-@contextlib.contextmanager
-def remembered(dataset: Any) -> Iterator[None]:
+def remembering(dataset: Any, find: Callable[[], TableOf]) -> TableOf:
     key, started = id(dataset), perf_counter()
     if (latest := _latest.get(key)) is not None and latest.tries >= _FREE and started < latest.until:
         raise Declined(latest.reason)
     try:
-        yield
+        found = find()
     except Declined as declined:
         if type(dataset).__weakrefoffset__:
             until = started + _SPACING * (perf_counter() - started)
@@ -36,3 +36,4 @@ def remembered(dataset: Any) -> Iterator[None]:
             _latest[key] = _Refusal(reference, str(declined), 1 + (latest.tries if latest else 0), until)
         raise
     _latest.pop(key, None)
+    return found

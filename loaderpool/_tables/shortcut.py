@@ -69,6 +69,5 @@ def gathering(dataset: Any, indices: Any, stacking: Stacking) -> Shortcut | None
         return selected
     if not (indices := as_indices(indices)) or type(dataset) in (list, tuple, range):
         return None
-    with refusals.remembered(dataset):
-        found = _table_of(dataset, indices[0], True, stacking, len(indices), iter(range(_MOST_PARTS)))
-    return _GatherRows(found, stacking, indices.kind)
+    find = partial(_table_of, dataset, indices[0], True, stacking, len(indices), iter(range(_MOST_PARTS)))
+    return _GatherRows(refusals.remembering(dataset, find), stacking, indices.kind)

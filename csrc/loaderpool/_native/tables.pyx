@@ -4,6 +4,7 @@ Everything is looked up afresh for each batch, since the user's code may change 
 """
 
 cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
@@ -143,7 +144,7 @@ cdef class Selection(Table):
     cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
         cdef Py_ssize_t i
         cdef lp_view view
-        cdef int code
+        cdef int code, overflow = 0
         cdef PyObject **items
         cdef int64_t start, step
         chosen = self.read()
@@ -156,7 +157,11 @@ cdef class Selection(Table):
                 owners[i] = items[indices[i]]
                 prefetch(owners[i])
             for i in range(count):
-                if read_index(<object>owners[i], indices + i) != self.kind:
+                if self.kind == PLAIN_INT and type(<object>owners[i]) is int:  # spares a call to another module
+                    indices[i] = PyLong_AsLongLongAndOverflow(<object>owners[i], &overflow)
+                    if overflow:
+                        return False
+                elif read_index(<object>owners[i], indices + i) != self.kind:
                     return False
         elif type(chosen) is range:
             if self.kind != PLAIN_INT or max(abs(chosen.start), abs(chosen.stop), abs(chosen.step)) >= 2**62:

@@ -78,11 +78,15 @@ class Run:
         """`original` is the image or tensor that has the source's pixels. The program may change it later."""
         picture = Picture(*source)
         done, self.served = 0, self.served + 1
-        while done < len(self.changes) and self.changes[done](picture):
+        for change in self.changes:
+            if not change(picture):
+                break
             done += 1
-        # torch's strides for an axis of length 1 follow rules of their own.
-        if done == len(self.changes) and (look_up := self._look_up(source.channels)) and 1 not in picture.size:
-            return written(look_up, picture, defer, original)
+        else:
+            look_up = self._look_ups.get(source.channels) or self._look_up(source.channels)
+            # torch's strides for an axis of length 1 follow rules of their own.
+            if look_up is not None and 1 not in picture.size:
+                return written(look_up, picture, defer, original)
         image = pillow.to_image(picture, info) if picture.changed or original is None else original
         return apply(self.steps[done:], image)
 

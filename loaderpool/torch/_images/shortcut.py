@@ -1,8 +1,12 @@
 """The shortcut to samples whose images go through torchvision's transforms. It imports Pillow late."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import ConcatDataset, Subset
 
 from loaderpool._compat import Shortcut
 from loaderpool._errors import ignoring
@@ -27,8 +31,15 @@ _NO_GAIN = "The transform's steps would be no faster fused. Cropping, resizing a
 def _holds_transform(value: Any, depth: int) -> bool:
     if type(value).__module__.startswith("torchvision.transforms."):
         return True
-    inside = getattr(value, "__dict__", None) if depth and not isinstance(value, type) else None
-    return type(inside) is dict and any(_holds_transform(each, depth - 1) for each in list(inside.values())[:32])
+    if not depth or isinstance(value, type | list | tuple | dict):
+        return False
+    # Asking for its `__dict__` would make its attributes slower for good.
+    held = [
+        part
+        for each in gc.get_referents(value)[:32]
+        for part in (islice(each.values(), 32) if type(each) is dict else [each])
+    ]
+    return any(_holds_transform(each, depth - 1) for each in held)
 
 
 class _Images(Shortcut):
@@ -51,9 +62,10 @@ class _Images(Shortcut):
         return self._readers
 
     def _checked_readers(self, indices: Sequence[Any], before_sample: Callable[[int], None]) -> "Readers | None":
-        locator, parts, agreed = Locator(), [], 0
-        with ignoring(Exception):
-            parts = [locator.locate(self._dataset, index)[0] for index in indices]
+        parts, agreed = [self._dataset], 0
+        if type(self._dataset) in (Subset, ConcatDataset):
+            with ignoring(Exception):
+                parts = [Locator().locate(self._dataset, index)[0] for index in indices]
         if any(type(part).__module__.startswith("torchvision.datasets.") for part in parts):
             from .datasets import Readers
 
