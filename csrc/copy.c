@@ -99,8 +99,30 @@ static inline void gather(char *to, const char *from, int64_t count, int64_t str
         memcpy(to + (size_t)i * run, from + i * stride, run);
 }
 
+/* Every third item of four bytes, as for one colour of floats whose channels come last. Returns how many it did. */
+static int64_t gather_thirds(char *to, const char *from, int64_t count, bool uncached) {
+    int64_t done = 0;
+#ifdef __SSE2__
+    uncached &= (uintptr_t)to % 16 == 0 && count % 4 == 0;
+    for (; done + 4 <= count; done += 4, from += 48, to += 16) {
+        const __m128 low = _mm_castsi128_ps(_mm_loadu_si128((const __m128i *)from));
+        const __m128 high = _mm_castsi128_ps(_mm_loadu_si128((const __m128i *)(from + 24)));
+        const __m128i items = _mm_castps_si128(_mm_shuffle_ps(low, high, _MM_SHUFFLE(3, 0, 3, 0)));
+        if (uncached)
+            _mm_stream_si128((__m128i *)to, items);
+        else
+            _mm_storeu_si128((__m128i *)to, items);
+    }
+#endif
+    return done;
+}
+
 /* A constant run lets the compiler turn each memcpy into one move. */
-static void gather_row(char *to, const char *from, int64_t count, int64_t stride, int64_t run) {
+static void gather_row(char *to, const char *from, int64_t count, int64_t stride, int64_t run, bool uncached) {
+    if (run == 4 && stride == 12) {
+        const int64_t done = gather_thirds(to, from, count, uncached);
+        to += 4 * done, from += 12 * done, count -= done;
+    }
     switch (run) {
     case 1: gather(to, from, count, stride, 1); break;
     case 2: gather(to, from, count, stride, 2); break;
@@ -121,8 +143,9 @@ void lp_copy_compact(char *to, const lp_view *from, int64_t batch_bytes) {
     int64_t bytes = lp_view_bytes(from);
     int64_t index[LP_MAX_DIMS] = {0};
     int64_t offset = 0;
+    const bool uncached = batch_bytes >= LP_UNCACHED_BATCH && bytes >= UNCACHED_PIECE;
     for (int64_t done = 0; done < bytes; done += run * from->shape[row_axis]) {
-        gather_row(to + done, from->data + offset, from->shape[row_axis], from->strides[row_axis], run);
+        gather_row(to + done, from->data + offset, from->shape[row_axis], from->strides[row_axis], run, uncached);
         for (int axis = row_axis - 1; axis >= 0; axis--) {
             if (++index[axis] < from->shape[axis]) {
                 offset += from->strides[axis];
@@ -132,4 +155,8 @@ void lp_copy_compact(char *to, const lp_view *from, int64_t batch_bytes) {
             index[axis] = 0;
         }
     }
+#ifdef __SSE2__
+    if (uncached)
+        _mm_sfence();
+#endif
 }

@@ -105,6 +105,9 @@ class Rules:
     def snapshot(self, value: Any) -> Any:
         return tree.snapshot(value, subclasses=True, spare=self.customised)
 
+    def as_plain(self, tensor: Any) -> Any:
+        return framework().as_plain(tensor)
+
     def too_deep(self, path: Path) -> NoReturn:
         raise RecursionError(
             f"{self._name(0).capitalize()} contains itself, or is nested more than {MAX_DEPTH} deep, at "

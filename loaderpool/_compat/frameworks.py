@@ -128,6 +128,10 @@ class Framework:
     def is_tensor(self, value: Any) -> bool:
         return False
 
+    def as_plain(self, tensor: Any) -> Any:
+        """A plain tensor over its memory, if it is a tensor that is known to stack to a plain one. Else None."""
+        return None
+
     def is_dense(self, value: Any) -> bool:
         """For a CPU tensor of any class that `private_copy` copies faithfully."""
         return False

@@ -1,5 +1,6 @@
 """torch's default collation, for the fields that the native stacker leaves to it."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,14 @@ def _stack_like_stock_worker(batch: Sequence[torch.Tensor], *, collate_fn_map: A
         return stacked
     narrow = stacked.to(dtype)
     return narrow if ((narrow.to(stacked.dtype) == stacked) | stacked.isnan()).all() else stacked
+
+
+def as_plain(tensor: Any) -> Any:
+    """What v2's transforms give for an image stacks to a plain tensor, unless the program has asked otherwise."""
+    if type(tensor) is torch.Tensor:
+        return tensor
+    is_image = type(tensor) is getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+    return tensor.as_subclass(torch.Tensor) if is_image and not _private.keeps_tv_tensors() else None
 
 
 def stack_widely(values: Sequence[Any]) -> torch.Tensor:

@@ -20,6 +20,7 @@ from ._selected_rows import RowsByKey, RowsInGraph, is_in_graph
 
 class TorchFramework(Framework):
     stack = staticmethod(_collate.stack)
+    as_plain = staticmethod(_collate.as_plain)
     stack_widely = staticmethod(_collate.stack_widely)
     file_of = staticmethod(_sample_files.file_of)
     only_draws = staticmethod(_samplers.only_draws)

@@ -89,6 +89,11 @@ def hooks(step: Any) -> bool:
     return isinstance(step, torch.nn.Module) and any((*(getattr(step, name) for name in HOOKS), *everywhere))
 
 
+def keeps_tv_tensors() -> bool:
+    """Whether torchvision's `set_return_type("TVTensor")` holds. In doubt it does."""
+    return getattr(sys.modules.get("torchvision.tv_tensors._torch_function_helpers"), "_TORCHFUNCTION_SUBCLASS", True)
+
+
 def log_ratio(crop: Any) -> Any:
     """torchvision's v2 works this out once, and ignores a later change of `ratio`."""
     return crop._log_ratio

@@ -280,3 +280,8 @@ def test_files_stop_being_put_off_if_they_are_needed_whole():
         return TRAINING(image.rotate(9)), late._tally.put_off if late._tally else 0
 
     assert 0 < next(iter(DataLoader(Made(40, make), 40, num_workers=1)))[1][-1] < 10
+
+
+@pytest.mark.parametrize("side", [7, 224, 301])
+def test_samples_whose_channels_come_last_are_stacked_past_the_cache(side):
+    stats_if_as_torch(through(v2.Compose([v2.RandomResizedCrop(side), v2.ToImage(), *FLOATS])), 12)

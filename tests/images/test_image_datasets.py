@@ -13,7 +13,7 @@ import torchvision.transforms as v1
 from imaging import MEAN, STD, described, encoded, outcome, photo, random_file, random_pipeline
 from support import full_text
 from torch.utils.data._utils.collate import default_collate_fn_map
-from torchvision import datasets
+from torchvision import datasets, tv_tensors
 from torchvision.transforms import v2
 
 from loaderpool import Loader
@@ -210,3 +210,12 @@ def test_samples_that_wait_for_their_batch_hold_no_decoded_file(run, tmp_path):
         before, loader = kilobytes("VmHWM"), DataLoader(torch.utils.data.Subset(whole, [0] * 32), 32)
         assert len(list(loader)) == 1 and loader.stats().shortcut and kilobytes("VmHWM") - before < 200_000
     """)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kept", ["Tensor", "TVTensor"])
+def test_a_batch_of_v2s_images_has_the_class_that_the_program_asks_for(root, workers, kept):
+    subclass = type("Mine", (datasets.ImageFolder,), {})(root / "train", PIPELINES["v2"])
+    with tv_tensors.set_return_type(kept):
+        assert_as_torch(folder(root, PIPELINES["v2"]), 4, num_workers=workers)
+        assert_as_torch(subclass, 4, num_workers=workers, fused=bool(workers))

@@ -70,6 +70,7 @@ cdef class Node:
     cdef int code, result_code
     cdef int64_t row_size
     cdef object owner
+    cdef bint is_subclass  # of the tensor class, and stacked as that
 
     cdef int add(self, value, Stacker stacker) except -1:
         if self.kind != SPILLED and not (type(value) is self.value_type and self.take(value, stacker)):
@@ -110,6 +111,8 @@ cdef class Node:
         cdef int64_t integer
         cdef double real
         if self.kind == ARRAY:
+            if self.is_subclass:
+                value = stacker.rules.as_plain(value)
             if inspect_sample(value, &view) != self.code or view.ndim != self.row_view.ndim:
                 return False
             for axis in range(view.ndim):
@@ -245,6 +248,8 @@ cdef class Stacker:
         model = value.model if isinstance(value, Deferred) else value
         if self.customised and isinstance(model, self.customised):
             node.kind, node.values = SPILLED, []
+        elif model is not value and self.rules.as_plain(model) is None:
+            node.kind, node.values = SPILLED, []
         elif self.plan_column(node, value):
             columns.append(node)
         elif type(value) is tuple or type(value) is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
@@ -253,6 +258,9 @@ cdef class Stacker:
         elif isinstance(value, mappings):
             node.kind, node.model, node.keys = MAPPING, value, list(value)
             node.children = [self.plan(value[key], (*path, key), columns) for key in node.keys]
+        elif type(value) is not str and self.plan_column(node, self.rules.as_plain(value)):
+            node.is_subclass = True
+            columns.append(node)
         else:
             node.kind, node.values = SPILLED, []
         return node
