@@ -22,7 +22,8 @@ def test_stats_describe_the_newest_iterator(options):
     assert 0.1 < stats.wait_seconds <= stats.elapsed_seconds == loader.stats().elapsed_seconds
     assert len(stats.worker_busy) == loader.num_workers and all(0 < share <= 1 for share in stats.worker_busy)
     assert (stats.shared_bytes > 0) == (loader.num_workers > 0)
-    assert f"13 ({1000 * stats.slowest[0][1]:.3g} ms)" in str(stats) and len(str(stats).splitlines()) == 9
+    assert f"13 ({1000 * stats.slowest[0][1]:.3g} ms)" in str(stats)
+    assert len(str(stats).splitlines()) == 8 + bool(stats.shortcut_hint)
     with pytest.raises(dataclasses.FrozenInstanceError):
         stats.batches = 0
 
