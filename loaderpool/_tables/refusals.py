@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -32,7 +33,8 @@ def remembering(dataset: Any, find: Callable[[], TableOf]) -> TableOf:
     except Declined as declined:
         if type(dataset).__weakrefoffset__:
             until = started + _SPACING * (perf_counter() - started)
-            reference = weakref.ref(dataset, lambda _, forget=_latest.pop: forget(key, None))  # type: ignore[misc]
+            # Python would lose what a signal handler raises in a callback, so this one runs no Python code.
+            reference = weakref.ref(dataset, partial(_latest.pop, key))
             _latest[key] = _Refusal(reference, str(declined), 1 + (latest.tries if latest else 0), until)
         raise
     _latest.pop(key, None)
