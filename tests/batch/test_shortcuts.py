@@ -143,3 +143,35 @@ def test_fresh_samples_pass_through_a_list_uncopied():
     assert [
         sample.ctypes.data for batch in list(Loader(Made(9, make), 3, collate_fn=list)) for sample in batch
     ] == addresses
+
+
+SCALE = 2
+
+
+def test_a_class_of_the_users_is_traced_on_every_python():
+    """Each release has other instructions for `super()`, comprehensions, `is` and globals."""
+
+    class Rows:
+        def __init__(self):
+            self.columns, self.transform, self.calls = {"x": np.arange(40.0).reshape(20, 2)}, None, 0
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return {name: column[index] * SCALE for name, column in self.columns.items()}
+
+    class Labelled(Rows):
+        def __getitem__(self, index):
+            row, is_plain = super().__getitem__(index), self.transform is None
+            return row if is_plain and self.transform is None else self.transform(row), np.float32(index)
+
+    class Counting(Rows):
+        def __getitem__(self, index):
+            self.calls += 1
+            return self.calls
+
+    for kind in Labelled, Counting:
+        (quick, name), (ordinary, _) = (outcome(kind(), batch_size=4, shortcuts=each) for each in (True, False))
+        assert_same(quick, ordinary)
+        assert (name is not None) == (kind is Labelled)
