@@ -1,4 +1,8 @@
-"""Making one batch again: on the calling thread, or in new workers if it may depend on being in one."""
+"""Making one batch again: on the calling thread, or in new workers if it may depend on being in one.
+
+It is made twice, in each worker if there are any, and refused if the results differ. The loader and the global
+generators stay as they were, and the batch stays on the CPU.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

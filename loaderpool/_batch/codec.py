@@ -1,4 +1,8 @@
-"""Any picklable value as a message, with its arrays and tensors beside the pickle as plain bytes."""
+"""Any picklable value as a message, with its arrays and tensors beside the pickle as plain bytes.
+
+Dense layouts such as channels-last are kept, and so are the strides of a tensor whose memory is smaller than its
+elements, as after `expand()` or `unfold()`. Other views are compacted, with their axes in the same order in memory.
+"""
 
 import copyreg
 import io

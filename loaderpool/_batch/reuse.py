@@ -1,4 +1,10 @@
-"""Keeping samples and batches right when the code that makes them reuses its buffers."""
+"""Keeping samples and batches right when the code that makes them reuses its buffers.
+
+The default collation needs no guard, since it copies each sample before it fetches the next, and a worker's batch is
+always a copy. The guards here are for a `collate_fn`, a `StackDataset`, and loading without workers. They see only the
+arrays inside dicts, lists and tuples. The check of samples runs on an epoch's first two batches, so it misses a ring of
+buffers. With a seed, `Unsharer` never stops.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

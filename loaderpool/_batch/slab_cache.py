@@ -1,4 +1,8 @@
-"""The main process's side of the slabs. It keeps their files, so that the next workers needn't make new ones."""
+"""The main process's side of the slabs. It keeps their files, so that the next workers needn't make new ones.
+
+The program may hold 32 slabs, or an eighth of `ulimit -n`, and further batches are copied to private memory. A finished
+loader gives its slabs back within two seconds, and an idle persistent worker after ten.
+"""
 
 import resource
 import threading

@@ -1,6 +1,11 @@
 """The user's objects as they were when persistent workers took their copies, and what has changed in them since.
 
 Each later look is native, and Python compares only what that finds.
+
+Under fork the kernel says which pages of a large array were written, so a write that changes nothing may replace the
+workers once. Otherwise each writable array is read at each look. Seeding a generator is a change, and drawing from it
+is none. Nor are the latest draws that Albumentations' and MONAI's transforms keep, or a Lightning `Trainer`, apart from
+a `current_epoch` that the user's code reads. An extension's object is compared by identity.
 """
 
 import array

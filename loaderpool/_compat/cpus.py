@@ -1,4 +1,7 @@
-"""`num_workers="auto"`: how many CPUs are this process's to use."""
+"""`num_workers="auto"`: how many CPUs are this process's to use.
+
+They are divided among the machine's ranks, unless `srun --cpus-per-task` has done so.
+"""
 
 import math
 import os

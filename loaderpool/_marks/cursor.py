@@ -3,6 +3,11 @@
 `seek` loads the mark's snapshot and repeats the reads since. A load must be followed by a read. Many an iterable
 starts over in `__iter__`, except after a load, so a loaded position that no read had used up would shorten the next
 pass. That is why an anchor also keeps the reads that led to it from an older one.
+
+Snapshots are taken after an epoch's first batch, after one that failed or, for a state under 64 KiB, drew random
+numbers, and otherwise as often as takes about 1.5% of the time. Once the user has saved in mid-epoch, every batch has
+one. If reading on from a snapshot gives other items, the pass is read from its start, or failing that a warning says
+that some repeat. `timeout` doesn't limit that reading.
 """
 
 import pickle

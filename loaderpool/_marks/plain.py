@@ -1,6 +1,9 @@
 """The states of samplers, streams and generators as JSON text.
 
 Text survives any checkpoint format. There is no fallback to pickle: loading a state must never run code.
+
+A state may hold numbers, text, bytes, lists, tuples, sets, dicts, arrays, tensors, `Counter`, `OrderedDict`, `deque`
+and a `defaultdict` of a builtin type. With anything else the loader warns, and a resume reads up to the position.
 """
 
 import base64

@@ -1,4 +1,7 @@
-"""Going through the objects that a dataset is made of, breadth first and within a budget. None of their code is run."""
+"""Going through the objects that a dataset is made of, breadth first and within a budget. None of their code is run.
+
+It follows attributes, items, class attributes, closures and the globals that the program's own code reads.
+"""
 
 import dis
 import functools

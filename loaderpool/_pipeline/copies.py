@@ -8,6 +8,9 @@
 
 A map-style dataset isn't otherwise mended in place, since a change may come with one that can't be seen here:
 `set_epoch` empties a cache that only the workers had filled.
+
+A value that is set may have up to 1 MiB. New workers run `worker_init_fn` again, and under spawn and forkserver the
+dataset still has to pickle then.
 """
 
 import pickle

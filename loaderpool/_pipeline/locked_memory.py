@@ -1,4 +1,8 @@
-"""`Loader`'s pinning: copies into a pool of mlocked buffers."""
+"""`Loader`'s pinning: copies into a pool of mlocked buffers.
+
+They aren't registered with CUDA, because nothing would guard a copy that is still under way. If `ulimit -l` is too low,
+the loader warns once and carries on. What is twice in a batch stays one array, and a broadcast isn't locked.
+"""
 
 import os
 import resource

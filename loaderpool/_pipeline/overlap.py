@@ -1,4 +1,8 @@
-"""`overlap_epochs`: the first tasks of the epoch that probably comes next, sent before anyone has asked for it."""
+"""`overlap_epochs`: the first tasks of the epoch that probably comes next, sent before anyone has asked for it.
+
+That work is thrown away if the epoch, the dataset or an option then differs, or a state is loaded. Nothing starts
+early while `set_epoch` is passed on to the dataset. An error waits for its own epoch.
+"""
 
 from itertools import islice
 from typing import Any

@@ -1,4 +1,8 @@
-"""What an epoch does about dead workers, stalls and failing samples."""
+"""What an epoch does about dead workers, stalls and failing samples.
+
+A replaced worker's batches are made again. A sample is skipped if it raises, or twice kills its worker or times out.
+Where the culprit isn't known, as in `__getitems__` or a `collate_fn`, the batch is retried one sample at a time.
+"""
 
 import time
 from collections.abc import Callable, Container

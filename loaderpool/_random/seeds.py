@@ -1,6 +1,13 @@
 """One epoch's randomness, as whoever makes its batches needs it.
 
 What a seed gives is a promise, so none of the numbers here may ever change.
+
+| What | Follows from the seed, the epoch, and |
+|---|---|
+| The global generators while a batch is made | The rank and the batch's number |
+| `rng()` | The rank and the sample's place. With `shard`, only its place among all ranks' samples |
+
+`shard=(0, 1)` leaves the rank out of both. With a sampler, a batch's draws then follow from its indices too.
 """
 
 import random

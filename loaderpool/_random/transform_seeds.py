@@ -1,4 +1,8 @@
-"""Albumentations' and MONAI's transforms, which keep generators of their own and so ignore the global seeds."""
+"""Albumentations' and MONAI's transforms, which keep generators of their own and so ignore the global seeds.
+
+With a seed they are looked for at each epoch's start, in the dataset, the `collate_fn` and the variables that their
+code uses. Each one that is found is reseeded for every batch, which takes some tens of microseconds.
+"""
 
 import contextlib
 import dataclasses

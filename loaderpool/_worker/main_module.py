@@ -1,4 +1,8 @@
-"""What the program has set in its main module, for a worker that imports that anew and so skips the main guard."""
+"""What the program has set in its main module, for a worker that imports that anew and so skips the main guard.
+
+That is numbers, text, paths, arrays, and containers and namespaces of those, up to 1 MiB each. A global that the
+dataset's code assigns, such as a flag for its set-up, starts anew.
+"""
 
 import dis
 import os

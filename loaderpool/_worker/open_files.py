@@ -2,6 +2,9 @@
 
 A log needs that, or the writers would overwrite each other. So of the files that can be written, only those get an
 offset of their own that are seen to be for reading too.
+
+Those are the ones opened with "a+" or not at their end, and any binary one that the dataset holds. A text file that a
+stream holds gets one too unless it is empty, and writes then go to its end. A new worker starts at the parent's offset.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 A generator is reseeded only after the first sample that moves it, so that a table which that sample draws is the same
 everywhere. Its new seed follows from its state, so that generators which were seeded alike stay alike.
+
+Left alone are a generator that `worker_init_fn` touched or a worker made; a single worker's in its first pass, or in
+all if it is persistent; and a stream's, since its workers often have to agree on a shuffle.
 """
 
 from collections.abc import Callable, Container, Iterator

@@ -1,4 +1,7 @@
-"""Our loader under one of Accelerate's wrappers. The wrapper counts the epochs and reads ahead, and this follows it."""
+"""Our loader under one of Accelerate's wrappers. The wrapper counts the epochs and reads ahead, and this follows it.
+
+The epoch is what `set_epoch` got, or else the number of passes. Without a seed, only whole passes count.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Mapping

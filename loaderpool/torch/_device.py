@@ -1,4 +1,17 @@
-"""`device`: which parts of a batch move, and when they are safe to use."""
+"""`device`: which parts of a batch move, and when they are safe to use.
+
+| Part of a batch | How it moves |
+|---|---|
+| A tensor on the CPU | On a side stream. With workers, a step early if the next batch is ready |
+| An object of a library in `_ONLY_COPY` | With workers, likewise. Without, like any other object |
+| Any other object with `to`, or a tensor on a device | In the `next()` that gives it, on the current stream |
+
+- Without workers, `next()` waits for the copy of all but plain tensors, since the next batch may refill their buffers.
+- A tensor or object that is twice in a batch becomes two.
+- `inference_mode` and `no_grad` count as they are at the `next()` that gives the batch.
+- At most two batches wait on the device. So in a loop that only queues work, `next()` waits for the step before last.
+- A missing device raises from `iter()`, and running out of memory from `next()`, at the batch that didn't fit.
+"""
 
 import copy
 import functools

@@ -13,7 +13,8 @@ def fuse(transform: Callable[..., Any]) -> Callable[..., Any]:
     Returns:
         A picklable callable, whose `repr` has the fused steps in brackets. It takes a PIL image, or an image file's
         path or bytes, which it reads as `ImageFolder` would. Give it the path or the bytes if you can: then only the
-        cropped part of a JPEG is decoded.
+        cropped part of a JPEG is decoded. An open file is read from its start, and stays open. The callable has the
+        original's attributes, and works on several threads.
     """
     if not callable(transform):
         raise TypeError(

@@ -3,6 +3,8 @@
 Left alone, it saves only rank 0's state, and that one batch late for an unsized loader. It loads none at an epoch's end
 or once `estimated_stepping_batches` was read, and can't open the checkpoint with another loader. So we stand in front
 of a few methods of its loops, which `_join` lists.
+
+Rank 0 waits a minute for the other ranks' states, or 5 seconds after an error, and then saves without them.
 """
 
 import functools

@@ -2,6 +2,9 @@
 
 Only that allocator knows when a `non_blocking=True` copy has finished with a buffer, so each batch
 takes new tensors from it and we keep none.
+
+Objects with a `pin_memory()` method are honoured, and a tensor that is twice in a batch becomes two. Without an
+accelerator the loader warns and carries on.
 """
 
 import ctypes

@@ -1,4 +1,8 @@
-"""Stock mode: torch's draws, in torch's order, and what it takes to resume them."""
+"""Stock mode: torch's draws, in torch's order, and what it takes to resume them.
+
+After a resume, later epochs take their order from torch's generator if the program has restored or reseeded it.
+Otherwise they go on from a private copy, which is exact as long as nothing else drew from it in the unbroken run.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -2,6 +2,9 @@
 
 This stands behind `Image.im`, through which all of Pillow reaches an image's pixels, and is the one file that knows
 Pillow's private attributes. Only a file whose decoding can't fail is put off, so errors are raised where they were.
+
+It takes Pillow 11 or later, linked to a shared libjpeg-turbo. If most files turn out to be needed whole, as for several
+crops of each, the worker decodes at once again. A patched `Image.open` or JPEG plugin leaves the decoding to Pillow.
 """
 
 import functools
