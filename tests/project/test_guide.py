@@ -92,6 +92,20 @@ def test_the_readmes_error_is_the_real_one():
     assert message == shown("It says what happened")[0]
 
 
+def test_the_readmes_resume_goes_on_with_the_next_batch():
+    def train_step(batch):
+        if len(batches) == 3:
+            raise InterruptedError
+        batches.append(batch)
+
+    batches, dataset = [], Made(256, lambda index: torch.rand(4) + index)
+    save, load = snippets("README.md", "It resumes exactly")
+    with pytest.raises(InterruptedError):
+        follow(save, DataLoader=DataLoader, torch=torch, dataset=dataset, train_step=train_step)
+    resumed = follow(load, torch=torch, loader=DataLoader(dataset, 32, True, num_workers=1, seed=0))["loader"]
+    assert_same(batches + list(resumed), list(DataLoader(dataset, 32, True, seed=0)))
+
+
 def test_resume_after_pre_emption(run):
     source = """
         import multiprocessing, os, signal, sys, torch, torch._dynamo  # which each optimizer would import anew
@@ -129,12 +143,12 @@ def test_resume_after_pre_emption(run):
     run(source, recipe("Resume after pre-emption"))
 
 
-def test_ddp_in_the_guide_and_the_readme(run):
+def test_train_with_ddp(run):
     source = """
-        import contextlib, os, sys, torch, torch.distributed as dist
+        import sys, torch, torch.distributed as dist
         from launching import end_rank
         from loaderpool.torch import DataLoader
-        from support import Made, assert_same
+        from support import Made
 
         seen, names = [], {}
         names.update(dataset=Made(131), train_step=lambda batch: seen.append(batch.tolist()))
@@ -149,37 +163,10 @@ def test_ddp_in_the_guide_and_the_readme(run):
         alone = DataLoader(Made(131), 32, True, seed=0, shard=(0, 1))
         alone.load_state_dict(ranks[0][1])
         assert sorted(ranks[0][0] + ranks[1][0] + torch.cat(list(alone)).tolist()) == list(range(131))
-
-        def train(stop_at=None):
-            torch.manual_seed(0)
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-            optimizer, steps = torch.optim.SGD(model.parameters(), 0.1), []
-
-            def train_step(batch):
-                if len(steps) == stop_at:
-                    raise InterruptedError
-                optimizer.zero_grad()
-                model(batch).square().mean().backward()
-                steps.append(optimizer.step())
-
-            dataset = Made(256, lambda index: torch.rand(4) + index / 256)
-            dist.barrier()
-            with contextlib.suppress(InterruptedError):
-                exec(sys.argv[2], {**globals(), **locals()})
-            return len(steps), model.state_dict()
-
-        _, unbroken = train()
-        if dist.get_rank() == 0:
-            os.remove("last.pt")
-        train(stop_at=6)
-        steps, resumed = train()
-        assert steps == 6
-        assert_same(resumed, unbroken)
         print("done")
         end_rank()
     """
-    codes = recipe("Train with DDP"), *snippets("README.md", "It resumes exactly")
-    assert run(source, *codes, launcher=torchrun(), env=LOOPBACK, quiet=False).count("done") == 2
+    assert run(source, recipe("Train with DDP"), launcher=torchrun(), env=LOOPBACK, quiet=False).count("done") == 2
 
 
 def fail():
