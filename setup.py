@@ -12,6 +12,7 @@ from setuptools.command.build_ext import build_ext
 
 # Each extension, with the C files that it calls.
 MODULES = {
+    "best_fit": [],
     "board": [],
     "channel": ["fdpass"],
     "chunks": [],
@@ -27,8 +28,10 @@ MODULES = {
     "mailbox": [],
     "memory": ["slab"],
     "messages": [],
+    "mixing": ["keys"],
     "outline": [],
     "pictures": ["colour", "copy", "jpeg", "pixels", "pixels_avx2", "resample", "resample_avx2"],
+    "pieces": ["convert"],
     "poller": [],
     "process": ["process", "signals"],
     "rows": ["convert", "copy", "gather"],

@@ -7,6 +7,8 @@ __all__ = [
     "Arrays",
     "Feed",
     "Loader",
+    "Mix",
+    "Pack",
     "SharedList",
     "Stats",
     "WorkerDiedError",
@@ -18,6 +20,7 @@ __all__ = [
 
 if sys.platform == "linux":
     from loaderpool._batch import Arrays, SharedList, default_collate
+    from loaderpool._datasets import Mix, Pack
     from loaderpool._errors import WorkerDiedError, WorkerTimeoutError
     from loaderpool._loader import Loader
     from loaderpool._order import Feed

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from loaderpool._compat import Framework, provide_framework
-from loaderpool._engine import Engine
+from loaderpool._engine import Engine, LoaderPosition
 from loaderpool._errors import show
 from loaderpool._options import Options, whole_number
 from loaderpool._pipeline import BatchInfo, Stats
@@ -33,6 +33,16 @@ class _LastBatch:
         return self if loader is None else loader._loaderpool.kept.history.last_batch()  # type: ignore[return-value]
 
 
+class _Position:
+    """The `epoch` that a state would go on in, and how many of its `batches` are done, as for a progress bar.
+
+    After a resume with another batch size or number of ranks, `len(loader) - batches` are still what is left.
+    """
+
+    def __get__(self, loader: "LoaderBase | None", kind: type | None = None) -> LoaderPosition:
+        return self if loader is None else loader._loaderpool.position(loader)  # type: ignore[return-value]
+
+
 class LoaderBase:
     """Each option is an attribute."""
 
@@ -43,6 +53,7 @@ class LoaderBase:
     _loaderpool: Engine
     _iterator: Any  # a persistent loader's; Lightning ends the workers by setting it to None
     last_batch = _LastBatch()
+    position = _Position()
 
     if TYPE_CHECKING:
 

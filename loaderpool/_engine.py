@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from loaderpool._options import Options
 from loaderpool._order import (
@@ -18,6 +18,7 @@ from loaderpool._order import (
     Source,
     Tracker,
     from_dict,
+    length,
     make_source,
 )
 from loaderpool._pipeline import BetweenIterators, Plan, Stage
@@ -31,6 +32,11 @@ def join_frameworks() -> None:
     """As a loader is built, and again where a framework that was imported later first touches one."""
     for join in joiners:
         join()
+
+
+class LoaderPosition(NamedTuple):
+    epoch: int
+    batches: int
 
 
 @dataclass(eq=False, repr=False)
@@ -104,8 +110,25 @@ class Engine(ABC):
             return cluster._make_pool
         return partial(ProcessPool, self.kept.slabs) if options.num_workers else InlinePool
 
+    def check(self, loader: Any) -> None:
+        """Raises if a rank would get an empty batch in every epoch, or if epochs are to overlap and can't."""
+        source = self.plan(loader).source
+        if length(source.inputs.sampler) is not None:
+            source.batch_count()
+
+    def position(self, loader: Any) -> LoaderPosition:
+        upcoming = self.tracker.upcoming(self.samplers(loader))
+        if upcoming.named and upcoming.tell_workers and not upcoming.resumed:  # by set_epoch, as after a break
+            return LoaderPosition(upcoming.epoch, 0)
+        checkpoint = self.tracker.policy.shown or self.checkpoint(loader, fresh=False)
+        if not (checkpoint.goes_on and checkpoint.position.under_way):
+            return LoaderPosition(checkpoint.following, 0)
+        left = (source := self.plan(loader).source).batches_left(checkpoint)
+        done = checkpoint.position.batches if left is None else max(source.batch_count() - left, 0)
+        return LoaderPosition(checkpoint.epoch, done)
+
     def samplers(self, loader: Any) -> SamplerChain:
-        return SamplerChain(loader._index_sampler if self.indexed else None)
+        return SamplerChain(loader._index_sampler if self.indexed else None, loader.dataset)
 
     def state(self, loader: Any) -> dict[str, Any]:
         return self.tracker.state(self.samplers(loader), loader.dataset, partial(self._describe, loader))

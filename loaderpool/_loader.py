@@ -9,10 +9,11 @@ from typing import Any, Literal
 from loaderpool._base import LoaderBase
 from loaderpool._batch import default_collate, unchanged
 from loaderpool._compat import framework
+from loaderpool._datasets import as_mix
 from loaderpool._engine import Engine, join_frameworks
 from loaderpool._errors import show
 from loaderpool._options import Options, flag
-from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
+from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, check_divisible, divides, resolve_shard
 from loaderpool._pipeline import Iterator, LockStage, Plan
 from loaderpool._pools import Cluster, check_cluster, check_context
 from loaderpool._report import report_at_exit
@@ -32,7 +33,9 @@ def _is_indexed(dataset: Any) -> bool:
     return True
 
 
-def _check_together(options: Options, indexed: bool, shuffle: bool, sampler: Any, batch_sampler: Any) -> None:
+def _check_together(
+    options: Options, indexed: bool, shuffle: bool, sampler: Any, batch_sampler: Any, shard: Any
+) -> None:
     """torch's rules, which DataLoader gets from torch itself."""
     for name, value in ("shuffle", shuffle or None), ("sampler", sampler), ("batch_sampler", batch_sampler):
         if value is not None and not indexed:
@@ -43,7 +46,7 @@ def _check_together(options: Options, indexed: bool, shuffle: bool, sampler: Any
         raise ValueError("sampler option is mutually exclusive with shuffle")
     if batch_sampler is not None and (options.batch_size != 1 or shuffle or sampler is not None or options.drop_last):
         raise ValueError("batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, and drop_last")
-    if options.batch_size is None and options.drop_last:
+    if options.batch_size is None and options.drop_last and shard is None:
         raise ValueError("batch_size=None option disables auto-batching and is mutually exclusive with drop_last")
     for name in "prefetch_factor", "persistent_workers", "multiprocessing_context":
         if getattr(options, name) and not options.num_workers:
@@ -83,7 +86,7 @@ class Loader(LoaderBase):
         num_workers: Worker processes. With 0, `next()` does the loading. "auto" is this rank's CPUs, less one.
         collate_fn: Makes a batch from a list of samples, in the worker.
         pin_memory: Keeps batches from being swapped out. It doesn't speed up copies to a GPU.
-        drop_last: Leaves out a short last batch.
+        drop_last: Leaves out a short last batch, or with `shard` a last step that can't be whole on every rank.
         timeout: Seconds to wait for a worker's batch before `WorkerTimeoutError`. 0 is no limit.
         worker_init_fn: Called in each worker with its id, after seeding.
         multiprocessing_context: "fork", "spawn", "forkserver" or a context. The default is multiprocessing's.
@@ -98,8 +101,8 @@ class Loader(LoaderBase):
         shortcuts: Allows faster ways to the same batches, for tables and for torchvision's transforms.
         overlap_epochs: Workers begin the next epoch before it is asked for. Needs `persistent_workers`.
         shard: Gives this rank only its part of each epoch: `(rank, world_size)`, or "auto" under torchrun, MPI or
-            srun. With `shuffle` it needs `seed`. `(0, 1)` says that you divide the data yourself, and leaves the rank
-            out of all random numbers.
+            srun. With `shuffle`, a sampler or a `Feed` it needs `seed`. `(0, 1)` says that you divide the data
+            yourself, and leaves the rank out of all random numbers.
         cluster: A `loaderpool.ray.RayCluster`, to run the workers on other machines.
     """
 
@@ -142,12 +145,13 @@ class Loader(LoaderBase):
         check_dataset(dataset, engine.indexed, options)
         engine.cluster = check_cluster(cluster, num_workers)
         check_context(options.multiprocessing_context)
-        _check_together(options, engine.indexed, shuffle, sampler, batch_sampler)
+        _check_together(options, engine.indexed, shuffle, sampler, batch_sampler, shard)
         own_order = engine.indexed and sampler is None and batch_sampler is None
         if own_order and not hasattr(dataset, "__len__"):
             raise TypeError(f"dataset needs __len__ unless a sampler is given, and {type(dataset).__name__} has none")
-        if divides(shard) and not own_order:
-            raise ValueError("shard can't be used with a sampler, a batch_sampler, a stream or a Feed, except (0, 1)")
+        if divides(shard):
+            check_divisible(dataset, engine.indexed, sampler if batch_sampler is None else batch_sampler, seed)
+        shuffle = shuffle and not as_mix(dataset)
         if shard is not None and shuffle and seed is None:
             raise ValueError("shard with shuffle=True needs a seed, the same on every rank")
 
@@ -169,7 +173,7 @@ class Loader(LoaderBase):
         report_at_exit(engine.kept, self.__repr__)
         join_frameworks()
         if divides(shard) or overlap_epochs:
-            len(self)  # raises if a rank would get an empty batch, or the order can't be computed ahead
+            engine.check(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and hasattr(self, "_loaderpool"):

@@ -56,7 +56,7 @@ def replay(plan: Plan, history: History, epoch: int, number: int) -> Any:
     task = _find_task(plan, history, epoch, number)
     options = replace(source.options, threads_per_worker=1, shortcuts=False)
     spec = WorkerSpec(0, source.role, source.dataset, options, source.inputs.batched, plan.needs_framework)
-    start = EpochStart(source.seeds(seed, epoch), options.followed(), replays=True)
+    start = EpochStart(source.seeds(seed, epoch), options.followed(), epoch=epoch, replays=True)
     if not options.num_workers:
         return _make_here(spec, start, task)
     if options.worker_init_fn is None:

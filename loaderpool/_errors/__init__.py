@@ -8,5 +8,5 @@
 from .classes import WorkerDiedError, WorkerTimeoutError
 from .handlers import from_signal_handler, ignoring, raise_if_from_handler
 from .limits import explain_limit, is_closed_descriptor
-from .reports import WarnOnce, add_note, log_warning, warn
+from .reports import WarnOnce, add_note, log, log_warning, warn
 from .wording import batch_of, clean_index, field_name, show, summary

@@ -36,9 +36,12 @@ def warn(message: str) -> None:
     with_signals_held(partial(warnings.warn, message, stacklevel=level))
 
 
-def log_warning(message: str, *arguments: object) -> None:
+def log(level: int, message: str, *arguments: object) -> None:
     """logging would swallow what a signal handler raises while a record is being written."""
-    with_signals_held(partial(_log.warning, message, *arguments))
+    with_signals_held(partial(_log.log, level, message, *arguments))
+
+
+log_warning = partial(log, logging.WARNING)
 
 
 class WarnOnce:

@@ -15,6 +15,16 @@ class Columns(Source):
     def __init__(self, read: Callable[[], Sequence[Any]]) -> None: ...
 
 @final
+class Written(Source):
+    def __init__(
+        self, read: Callable[[], Sequence[Any]], write: Callable[[list[int], list[int], list[Any]], object]
+    ) -> None: ...
+
+@final
+class Routed(Table):
+    def __init__(self, route: Callable[[Any], Any], parts: list[Table | None]) -> None: ...
+
+@final
 class Selection(Table):
     def __init__(self, read: Callable[[], Any], inner: Table, kind: int) -> None: ...
 

@@ -1,6 +1,7 @@
 """A loader's whole position, as typed values. `formats` turns it into plain data and back."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from loaderpool._marks import Draws, Mark
 
@@ -22,6 +23,8 @@ class Identity:
     num_workers: int
     rank: int
     world_size: int
+    one_order: bool = False  # the ranks divide one sampler's or Feed's order, so the position is that of them all
+    mixture: dict[str, Any] | None = None  # a Mix's recipe
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,14 @@ class Position:
     streams: tuple[Mark, ...] = ()
     turn: int = 0
     generators: Draws = field(default_factory=dict)  # that a sampler's next pass draws from, as they are now
+    # Where ranks divide a sampler's or a Feed's batches: their steps, which `ahead` then counts too, and what those
+    # have taken. That may end inside the batch after the mark.
+    dealt: tuple[int, int] | None = None
 
     @property
     def batches(self) -> int:
-        return self.mark.batches + sum(high - low for low, high in self.ahead) + sum(m.batches for m in self.streams)
+        before = self.mark.batches if self.dealt is None else self.dealt[0]
+        return before + sum(high - low for low, high in self.ahead) + sum(m.batches for m in self.streams)
 
     @property
     def under_way(self) -> bool:

@@ -7,7 +7,7 @@ The counter's state is `next`. That epoch is *counted*, or *named* by the user, 
 | An epoch opens                                     | `opening`    | The one after it, counted                       |
 | A state is loaded                                  | `load`       | Its epoch, resumed; or the one that it leads to |
 | `loader.set_epoch(n)`                              | `set_epoch`  | n, named; resumed if a loaded state is in n     |
-| `set_epoch(n)` on our own sampler                  | `upcoming`   | n, named; resumed if a loaded state is in n     |
+| `set_epoch(n)` on our own sampler, or on a `Mix`   | `upcoming`   | n, named; resumed if a loaded state is in n     |
 | Another sampler's epoch becomes the loaded state's | `upcoming`   | The state's epoch, named and resumed            |
 | Another sampler's epoch goes back to n             | `upcoming`   | n, named                                        |
 | Another sampler's epoch goes forward to n          | `upcoming`   | n, or `unused` if that is later; named          |
@@ -24,6 +24,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from loaderpool._datasets import as_mix
 from loaderpool._marks import stateful
 
 from .checkpoint import Checkpoint
@@ -49,6 +50,7 @@ class EpochCounter:
         self.sampler_counts = True  # see Checkpoint
         self._seen = SamplerEpoch(0)
         self._told: int | None = None
+        self._mix_asked = 0  # how often its set_epoch had been called
         self._owed: int | None = None  # to the samplers, by a loaded state
 
     def sampler_epoch(self, samplers: SamplerChain) -> int | None:
@@ -56,13 +58,17 @@ class EpochCounter:
 
     def dataset_epoch(self, dataset: Any) -> int | None:
         """None if this loader has never told it one. The user may have done so since."""
-        if self._told is None or not hasattr(dataset, "set_epoch"):
+        if self._told is None or not hasattr(dataset, "set_epoch") or as_mix(dataset):
             return None
         return self._told if (own := stateful.epoch_of(dataset)) is None else own
 
     def set_epoch(self, samplers: SamplerChain, dataset: Any, epoch: int) -> None:
         samplers.tell(epoch)
-        tell_epoch(dataset, epoch)
+        if (mix := samplers.mix) is None:
+            tell_epoch(dataset, epoch)
+        else:
+            mix._follow(epoch)
+            self._mix_asked = mix._asked[0]
         self._told = epoch
         self.name(samplers, epoch, tell_workers=True)
 
@@ -103,7 +109,10 @@ class EpochCounter:
         waits, self.sampler_counts = names_it and position.finished and loaded.next_epoch is None, loaded.sampler_counts
         self._owed = epoch if waits else None
         samplers.restore(None if waits else epoch)
-        if (told := restored(loaded.dataset_epoch, self.dataset_epoch(dataset))) is not None:
+        told = restored(loaded.dataset_epoch, self.dataset_epoch(dataset))
+        if samplers.mix is not None:
+            self._mix_asked, told = samplers.mix._asked[0], None
+        elif told is not None:
             tell_epoch(dataset, told)
         self._told = told if told is not None or not samplers.hides_epoch else epoch
         self.last_whole = loaded.sampler_epoch if position.finished else None
@@ -122,6 +131,8 @@ class EpochCounter:
 
     def upcoming(self, samplers: SamplerChain) -> Upcoming:
         """A change in a sampler's epoch names that epoch, and so does any set_epoch of our own sampler."""
+        if (mix := samplers.mix) is not None and mix._asked[0] != self._mix_asked:
+            self.set_epoch(samplers, mix, mix._asked[1])
         now, loaded = samplers.read(), self.next.loaded
         if now is None or now[:2] == self._seen[:2]:
             return self.next

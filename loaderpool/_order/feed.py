@@ -9,6 +9,7 @@ from loaderpool._marks import Anchor, Cursor, Mark
 from loaderpool._protocol import Outcome, Reply, Role, Task, worker_info
 
 from .checkpoint import Checkpoint, Position
+from .dealt import DealtOrder
 from .numbered import Drawn, NumberedOrder
 from .source import EpochOrder, Inputs, LogMaker, Opening, Source
 
@@ -18,8 +19,9 @@ T_co = TypeVar("T_co", covariant=True)
 class Feed(Generic[T_co]):
     """A dataset for a stream that can't be split, such as a queue, a cursor or one big file.
 
-    One process reads the items, all workers transform them, and the batches keep the stream's order. An iterator that
-    is dropped loses the items that it had read ahead.
+    One process reads the items, all workers transform them, and the batches keep the stream's order. Reading starts at
+    the first `next()`, and an iterator that is dropped loses the items that it had read ahead. With `shard`, every rank
+    reads all the items, so `source` must give the same on each, and transforms only its own.
 
     Args:
         source: Called once an epoch, in the reading process, to get an iterable of items. To resume in mid-epoch,
@@ -78,7 +80,11 @@ class FeedSource(Source):
     def open(self, opening: Opening) -> EpochOrder:
         mark, options = opening.position.mark, self.options
         start = mark._replace(ended=True, anchor=Anchor()) if opening.position.finished else mark
-        return _FeedOrder(start, options.makers, options.num_workers * options.prefetch + 1)
+        window = (options.num_workers * options.prefetch + 1) * (self.world_size if self.is_dealt else 1)
+        order = _FeedOrder(start, options.makers, window)
+        if opening.position.finished or not (self.is_dealt or opening.position.dealt):
+            return order
+        return DealtOrder(order, self, opening.position, self.inputs.batched)
 
 
 class _FeedOrder(NumberedOrder):

@@ -13,7 +13,7 @@ from .source import Source, length
 _HINTS = {
     "mode": " A DataLoader is keyed if it has a seed, and stock if not.",
     "size": " The dataset's length has changed.",
-    "rank": " With a stream, a Feed or in_order=False, each rank needs its own state.",
+    "rank": " With a stream, an undivided Feed or in_order=False, each rank needs its own state.",
     "num_workers": " A stream is split among its workers.",
 }
 
@@ -35,12 +35,39 @@ def identify(source: Source, randomness: Randomness, opened_with: int | None) ->
         num_workers=options.num_workers,
         rank=source.rank,
         world_size=source.world_size,
+        one_order=source.is_dealt,
+        mixture=None if (mix := source.samplers.mix) is None else mix._recipe,
     )
+
+
+def _way_out(saved: Checkpoint) -> str:
+    return f"call set_epoch({saved.following}) instead of loading the state."
+
+
+def _has_whole_order(identity: Identity) -> bool:
+    return identity.one_order or identity.world_size == 1
+
+
+def _change_of_mixture(saved: Checkpoint, source: Source) -> str:
+    theirs, position, mix = saved.identity, saved.position, source.samplers.mix
+    under_way = saved.goes_on and position.under_way
+    if theirs.mixture is None or mix is None:
+        return "only one of the two loaders has a Mix" if under_way and (theirs.mixture or mix) else ""
+    size = theirs.mixture["size"]
+    is_prefix = theirs.shuffle == "sequential" and not (position.ahead or position.dealt)
+    draws = saved.following * size + under_way * (position.mark.place if is_prefix else size)
+    if draws and size != len(mix):
+        return f"its size was {size}, and is {len(mix)}"
+    return mix._difference(theirs.mixture, draws)
 
 
 def fit(saved: Checkpoint, source: Source, randomness: Randomness) -> Checkpoint:
     """The state as this loader can go on from it. Raises ValueError if that would lose or repeat samples."""
     theirs, ours, position = saved.identity, identify(source, randomness, source.size()), saved.position
+    if theirs.in_order and (theirs.one_order or ours.one_order) and all(map(_has_whole_order, (theirs, ours))):
+        saved = replace(saved, identity=(theirs := replace(theirs, rank=ours.rank, world_size=ours.world_size)))
+    elif theirs.one_order != ours.one_order and theirs.world_size == ours.world_size and position.under_way:
+        raise ValueError(f"The state was saved with another `shard`. Change that back, or {_way_out(saved)}")
     accept = partial(source.accept, make_log=partial(randomness.log, source))
 
     def difference(names: list[str]) -> tuple[str, str] | None:
@@ -51,12 +78,12 @@ def fit(saved: Checkpoint, source: Source, randomness: Randomness) -> Checkpoint
         return None
 
     def refuse(text: str) -> ValueError:
-        return ValueError(
-            f"{text} Change that back, or call set_epoch({saved.following}) instead of loading the state."
-        )
+        return ValueError(f"{text} Change that back, or {_way_out(saved)}")
 
     if found := difference(["mode", "kind", "seed", "shuffle"]):
         raise refuse(found[1])
+    if changed := _change_of_mixture(saved, source):
+        raise refuse(f"The loader's Mix wouldn't give the draws that came before the state: {changed}.")
     if position.under_way and saved.goes_on:
         # Out of order, the ranks differ in what they have delivered.
         found = difference(source.fixed_in_epoch(saved) + ["world_size", "rank"] * (not theirs.in_order))

@@ -60,6 +60,7 @@ def _checkpoint(fields: dict[str, Any]) -> Checkpoint:
     position = fields["position"]
     position["ahead"], position["generators"] = tuple(map(tuple, position["ahead"])), _draws(position["generators"])
     position["mark"], position["streams"] = _mark(position["mark"]), tuple(map(_mark, position["streams"]))
+    position["dealt"] = position.get("dealt") and tuple(position["dealt"])
     fields["identity"], fields["position"] = Identity(**fields["identity"]), Position(**position)
     return Checkpoint(**fields)
 

@@ -10,8 +10,8 @@ from loaderpool._random import KeyedSeeds
 
 from .checkpoint import Checkpoint
 from .numbered import Drawn, FinishedOrder, NumberedOrder
-from .shuffle import KeyedSampler, Layout
-from .source import EpochOrder, Inputs, LogMaker, Opening, Source, length
+from .shuffle import KeyedSampler, Layout, log_left_out
+from .source import EpochOrder, Inputs, Opening, Source, length
 
 
 class KeyedSource(Source):
@@ -19,16 +19,11 @@ class KeyedSource(Source):
     role = Role.INDEXED
     has_indices = True
     used_up_by_reading = False
-    can_shard = computes_ahead = True
+    computes_shard = computes_ahead = True
 
     @staticmethod
     def accepts(inputs: Inputs) -> bool:
         return isinstance(inputs.sampler, KeyedSampler) and (inputs.grouper is not None or not inputs.batched)
-
-    @property
-    def in_order(self) -> bool:
-        # One rank's state can stand for all only if they all deliver in order.
-        return self.options.in_order or (self.inputs.shard is not None and self.world_size > 1)
 
     def seeds(self, seed: int, epoch: int) -> KeyedSeeds:
         sharded = self.inputs.shard is not None
@@ -44,17 +39,13 @@ class KeyedSource(Source):
         return Layout(size, self.options.batch_size or 1, self.options.drop_last, *self.inputs.shard or (0, 1))
 
     def batch_count(self) -> int:
-        return self._layout().steps()
+        (layout := self._layout()).check()
+        return layout.steps()
 
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
         # A position is a place, which any batch size can go on from. What was delivered ahead of it is in batches.
         sizes = ["size"] * (saved.identity.grown_to != self.size())
         return sizes + ["batch_size", "drop_last"] * bool(saved.position.ahead)
-
-    def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
-        if saved.goes_on:
-            self._layout(saved).steps(saved.position.mark.place)  # raises if a rank would get an empty batch
-        return saved
 
     def batches_left(self, saved: Checkpoint) -> int | None:
         return None if saved.position.ahead else self._layout(saved).steps(saved.position.mark.place)
@@ -74,7 +65,10 @@ class KeyedSource(Source):
     def open(self, opening: Opening) -> EpochOrder:
         if opening.position.finished:
             return FinishedOrder(opening.position)
-        return _KeyedOrder(self.inputs, self._layout(opening.resumed), opening)
+        layout = self._layout(opening.resumed)
+        if layout.world > 1:
+            log_left_out(layout.left_out(opening.position.mark.place), "samples", layout.world)
+        return _KeyedOrder(self.inputs, layout, opening)
 
 
 def _blocks(indices: Any, place: int, layout: Layout) -> Iterator[Indices]:

@@ -125,7 +125,7 @@ def _from_version_2(f: Fields) -> Checkpoint:
     }
     ahead = tuple((low, high) for low, high in f["ahead"])
     position = Position(f["finished"], _mark(f), ahead, f["next_sampler_epoch"], streams, f["turn"], now)
-    identity = Identity(**{name: f[name] for name in Identity.__annotations__})
+    identity = Identity(**{name: f[name] for name in Identity.__annotations__ if name in f})
     epochs = f["epoch"], f["sampler_epoch"], f["dataset_epoch"]
     return Checkpoint(identity, *epochs, f["base_seed"], position, f["next_epoch"])
 

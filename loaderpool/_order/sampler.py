@@ -8,11 +8,11 @@ from loaderpool._protocol import Role
 from loaderpool._random import KeyedSeeds
 
 from .checkpoint import Checkpoint, Position
+from .dealt import DealtOrder, dealt_at, layout_of
 from .numbered import FinishedOrder
 from .rng_log import get_generators, set_generators
 from .sampler_cursor import SamplerCursor
 from .sampler_order import SamplerOrder, UndoingOrder
-from .shuffle import Layout
 from .source import EpochOrder, Inputs, LogMaker, Opening, Source, length
 
 _UNREPEATABLE = (
@@ -36,14 +36,26 @@ class SamplerSource(Source):
 
     def seeds(self, seed: int, epoch: int) -> KeyedSeeds:
         sharded = self.inputs.shard is not None
-        return KeyedSeeds(seed, epoch, self.seed_rank, sharded, by_indices=sharded)
+        return KeyedSeeds(seed, epoch, self.seed_rank, sharded, by_indices=sharded and not self.is_dealt)
 
     def size(self) -> int | None:
         return length(self.dataset)
 
+    @property
+    def _regroups(self) -> bool:
+        return self.inputs.grouper is not None
+
     def batch_count(self) -> int:
-        size, options = len(self.inputs.sampler), self.options
-        return size if self.inputs.grouper is None else Layout(size, options.batch_size or 1, options.drop_last).steps()
+        layout = layout_of(self, len(self.inputs.sampler), self._regroups)
+        if self._regroups or not self.inputs.batched:  # a batch sampler's length may change with every epoch
+            layout.check()
+        return layout.steps()
+
+    def batches_left(self, saved: Checkpoint) -> int | None:
+        size, position = length(self.inputs.sampler), saved.position
+        if size is None or position.ahead or not (self.is_dealt or position.dealt):
+            return None
+        return layout_of(self, size, self._regroups).steps(dealt_at(position, self._regroups)[1])
 
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
         return ["size", "batch_size", "drop_last", "world_size", *["sampler_size"] * (saved.identity.rank == self.rank)]
@@ -94,7 +106,7 @@ class SamplerSource(Source):
         position, samplers, options = opening.position, self.samplers, self.options
         if position.finished:
             return FinishedOrder(position)
-        cursor, mark, ahead = SamplerCursor(self, opening.make_log), position.mark, [*position.ahead]
+        cursor, mark = SamplerCursor(self, opening.make_log), position.mark
         same = not mark.batches or cursor.seek(mark, goes_on=True)
         if not mark.batches:
             draws = dict(mark.anchor.start.draws) if mark.anchor.start else {}
@@ -104,12 +116,14 @@ class SamplerSource(Source):
         elif not same:
             warn(_UNREPEATABLE.format("the epoch starts anew, and some samples may come twice"))
             cursor.start_over(mark.anchor)
-            ahead = []
+            position = Position()
         carries = samplers.generators or samplers.owner is not None or samplers.epoch is not None
         kind = UndoingOrder if cursor.log.repeatable and carries else SamplerOrder
-        order = kind(self, cursor, [*ahead, (cursor.mark.batches, self.inputs.skip_batches)])
+        is_dealt = self.is_dealt or position.dealt is not None
+        done = [] if is_dealt else [*position.ahead, (cursor.mark.batches, self.inputs.skip_batches)]
+        order = kind(self, cursor, done)
         order.anew = frozenset({not same} if mark.batches else ())
-        return order
+        return DealtOrder(order, self, position, self._regroups) if is_dealt else order
 
 
 def _unchecked(mark: Mark, keep_draws: bool) -> Mark:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from loaderpool._compat import Access, framework
+from loaderpool._datasets import as_mix
 from loaderpool._errors import ignoring
 from loaderpool._marks import stateful
 from loaderpool._random import generators
@@ -25,10 +26,11 @@ def tell_epoch(target: Any, epoch: int) -> None:
 
 
 class SamplerChain(list[Any]):
-    """A sampler and those that it wraps, outermost first."""
+    """A sampler and those that it wraps, outermost first. `mix` is the dataset, if that orders itself."""
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: Any, dataset: Any = None) -> None:
         super().__init__([] if sampler is None else [sampler])
+        self.mix = as_mix(dataset)
         for outer in self:
             for name in "batch_sampler", "sampler":
                 inner = getattr(outer, name, None)

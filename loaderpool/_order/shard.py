@@ -3,9 +3,15 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from loaderpool._compat import LAUNCHERS, SRUN
 from loaderpool._errors import show
 from loaderpool._options import whole_number
+
+from .feed import Feed
+from .sampler_chain import SamplerChain
+from .shuffle import Batches
 
 _SPECIAL_SLURM_STEPS = 0xFFFFFFF0  # ids from here on are the batch, extern and interactive steps
 
@@ -27,6 +33,24 @@ def resolve_shard(value: Any, known: tuple[int, int] | None = None) -> tuple[int
 def divides(value: Any) -> bool:
     """All but `shard=(0, 1)`, which says that the program divides the data itself."""
     return isinstance(value, str) or resolve_shard(value) not in (None, (0, 1))
+
+
+def check_divisible(dataset: Any, indexed: bool, sampler: Any, seed: int | None) -> None:
+    """For a `shard` that divides. `sampler` is the user's sampler or batch sampler, or None."""
+    if not indexed and not isinstance(dataset, Feed):
+        raise ValueError(
+            "shard can't divide a stream, since each worker reads a copy of its own. Wrap it in a loaderpool.Feed, or "
+            "divide it yourself and pass shard=(0, 1)."
+        )
+    samplers = SamplerChain(sampler)
+    if samplers.rank is not None or any(type(each) is Batches and each._shard[1] > 1 for each in samplers):
+        raise ValueError(
+            "shard would divide the samples a second time, after this loader's sampler. Leave out one of the two. If "
+            "Lightning added the sampler, set use_distributed_sampler=False."
+        )
+    is_fixed = indexed and (sampler is None or isinstance(sampler, list | tuple | range | np.ndarray))
+    if seed is None and not is_fixed:
+        raise ValueError("shard with a sampler, a batch_sampler or a Feed needs a seed, the same on every rank")
 
 
 def _from_launcher() -> tuple[int, int]:

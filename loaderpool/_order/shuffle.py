@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from loaderpool._errors import log_warning
 from loaderpool._native.indices import Indices
 from loaderpool._native.keys import Permutation, derive
 from loaderpool._options import whole_number
@@ -66,18 +67,25 @@ class Layout:
     rank: int = 0
     world: int = 1
 
-    def steps(self, place: int = 0) -> int:
-        """How many steps remain. Raises if one of their batches would be empty."""
+    def left_out(self, place: int = 0) -> int:
+        """How many places from there on no rank gets, because they can't give each rank a batch."""
         left = self.size - place
-        full, rest = divmod(left, self.batch_size * self.world)
-        if self.drop_last or not rest:
-            return full
-        if left < (full + 1) * self.world or (full and self.batch_size * self.world + rest < 2 * self.world):
+        if self.drop_last or left <= 0:
+            return 0
+        return left % self.world if self.batch_size == 1 or left < self.world else 0
+
+    def check(self) -> None:
+        """A resume may leave samples out once, but no settings should do so in every epoch."""
+        if self.left_out():
             raise ValueError(
-                f"shard: {left} samples in batches of {self.batch_size} can't give each of {self.world} ranks the "
+                f"shard: {self.size} samples in batches of {self.batch_size} can't give each of {self.world} ranks the "
                 "same number of batches without an empty one. Set drop_last=True, or use a larger batch_size."
             )
-        return full + 1
+
+    def steps(self, place: int = 0) -> int:
+        """How many remain."""
+        full, rest = divmod(max(self.size - place, 0), self.batch_size * self.world)
+        return full + bool(rest and not self.drop_last and not self.left_out(place))
 
     def place_after(self, steps: int, place: int = 0) -> int:
         whole = self.batch_size * self.world
@@ -90,15 +98,21 @@ class Layout:
     def step(self, place: int) -> tuple[int, int, int] | None:
         """The start and stop of this rank's batch, and the place of the next step."""
         left, whole = self.size - place, self.batch_size * self.world
-        if left <= 0 or (self.drop_last and left < whole):
+        if left < (whole if self.drop_last else self.world):
             return None
-        if left >= (whole if self.drop_last or self.world == 1 else 2 * whole):
+        if left >= (whole if self.drop_last or 1 in (self.world, self.batch_size) else 2 * whole):
             start = place + self.rank * self.batch_size
             return start, start + self.batch_size, place + whole
         each, extra = divmod(left, self.world if left <= whole else 2 * self.world)
         extra = min(extra, self.world)
         start = place + self.rank * each + min(self.rank, extra)
         return start, start + each + (self.rank < extra), place + each * self.world + extra
+
+
+def log_left_out(count: int, what: str, ranks: int) -> None:
+    if count:
+        message = "The epoch's last %d %s are left out, since they are too few to give each of %d ranks a batch."
+        log_warning(message, count, what, ranks)
 
 
 class Batches:
@@ -121,6 +135,11 @@ class Batches:
             while step := layout.step(place):
                 start, stop, place = step
                 yield indices.between(start, stop).tolist()
+        elif self._shard[1] > 1:
+            order, place = list(self.sampler), 0
+            while step := Layout(len(order), self.batch_size, self.drop_last, *self._shard).step(place):
+                start, stop, place = step
+                yield order[start:stop]
         else:
             items = iter(self.sampler)
             while len(batch := list(islice(items, self.batch_size))) >= (self.batch_size if self.drop_last else 1):

@@ -141,15 +141,18 @@ class Source(ABC):
     any_worker: ClassVar[bool] = True  # can make any batch
     has_indices: ClassVar[bool] = False
     read_once: ClassVar[bool] = False
-    can_shard: ClassVar[bool] = False
+    computes_shard: ClassVar[bool] = False  # or else every rank reads the whole order, and it is dealt out
     computes_ahead: ClassVar[bool] = False  # opening a later epoch changes nothing
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.dataset, self.options = inputs.dataset, inputs.options
-        self.samplers = SamplerChain(inputs.sampler)
+        self.samplers = SamplerChain(inputs.sampler, inputs.dataset)
         group = (0, 1) if inputs.reads_for_all else framework().rank_and_count()
-        self.rank, self.world_size = (self.can_shard and inputs.shard) or group  # whose position this is
+        self._is_divided = inputs.shard is not None and inputs.shard[1] > 1
+        self.is_dealt = self._is_divided and not self.computes_shard
+        # Whose position this is.
+        self.rank, self.world_size = ((self.computes_shard or self.is_dealt) and inputs.shard) or group
 
     @property
     def seed_rank(self) -> int:
@@ -167,7 +170,7 @@ class Source(ABC):
 
     @property
     def in_order(self) -> bool:
-        return self.options.in_order
+        return self.options.in_order or self._is_divided  # one rank's state can stand for all only then
 
     def size(self) -> int | None:
         return None

@@ -65,7 +65,8 @@ class OpenEpoch:
         drops_earlier = self.any_worker and worker < options.makers
         named = tell is not None and self.upcoming.named
         mark, alone = self.order.mark_for(worker), self.order.reads_alone
-        return EpochStart(self.seeds, options.followed(), tell, named, drops_earlier, mark, alone, self.turns)
+        seeds, number = self.seeds if worker < options.makers else self.seeds.of_all_ranks(), self.upcoming.epoch
+        return EpochStart(seeds, options.followed(), tell, named, drops_earlier, mark, alone, self.turns, number)
 
     def following(self) -> "OpenEpoch":
         """The next epoch if the user changes nothing, for a source that computes ahead."""
@@ -140,6 +141,8 @@ class Tracker:
                 if is_due and not (upcoming.resumed and loaded.position.mark.batches):
                     source.leave_at(loaded, partial(randomness.log, source))
             samplers.enter(upcoming.epoch)
+            if samplers.mix is not None:
+                samplers.mix._follow(upcoming.epoch)
             size = upcoming.resumed.identity.size if upcoming.resumed else source.size()
             sampler_epoch, dataset_epoch = counter.sampler_epoch(samplers), counter.dataset_epoch(source.dataset)
 

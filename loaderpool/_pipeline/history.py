@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from loaderpool._datasets import as_mix
 from loaderpool._errors import WorkerDiedError, add_note, clean_index
 from loaderpool._marks import Mark, stateful
 from loaderpool._order import OpenEpoch, Source
@@ -33,7 +34,7 @@ def settings_of(source: Source, seed: int | None, size: int | None) -> dict[str,
         "the batch size": source.options.batch_size,
         "the rank": source.seed_rank,
     }
-    if hasattr(dataset, "set_epoch") and shown_epoch(dataset) is None:  # any of its numbers may be its epoch
+    if _is_told(dataset) and shown_epoch(dataset) is None:  # any of its numbers may be its epoch
         numbers = {
             name: value for name, value in getattr(dataset, "__dict__", {}).items() if type(value) in (int, float)
         }
@@ -41,8 +42,13 @@ def settings_of(source: Source, seed: int | None, size: int | None) -> dict[str,
     return settings
 
 
+def _is_told(dataset: Any) -> bool:
+    """A Mix follows whichever epoch a batch is of."""
+    return hasattr(dataset, "set_epoch") and not as_mix(dataset)
+
+
 def shown_epoch(dataset: Any) -> int | None:
-    return stateful.epoch_of(dataset) if hasattr(dataset, "set_epoch") else None
+    return stateful.epoch_of(dataset) if _is_told(dataset) else None
 
 
 class EpochRecord(NamedTuple):

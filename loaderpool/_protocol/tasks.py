@@ -96,6 +96,7 @@ class EpochStart:
     mark: Mark = field(default_factory=Mark)  # where its stream goes on
     reads_alone: bool = False  # the other workers leave the stream to this one
     turns: dict[str, int] | None = None  # for new workers, of the generators that the dataset owns
+    epoch: int = 0
     replays: bool = False  # batches are made again, to be compared
     # With either of these, it is no epoch but a step between two.
     differences: list[Difference] | None = None  # its one task is answered with a ChangeReport

@@ -14,6 +14,7 @@ from . import twisters
 
 class _Scope(threading.local):
     source: Callable[[], np.random.Generator] | None = None
+    fetcher: Any = None  # that is making a batch. A worker sets it on the class too, for all its threads
 
 
 scope = _Scope()

@@ -79,6 +79,10 @@ class Seeds:
         random.seed(self.base + worker)
         np.random.seed(np.random.SeedSequence([worker, self.base & 0xFFFFFFFF, self.base >> 32, 0]).generate_state(4))
 
+    def of_all_ranks(self) -> "Seeds":
+        """For reading what the ranks then divide among them."""
+        return self
+
     def for_batches(self, roots: dict[str, Any]) -> Seeder:
         """`roots` lead to the transforms that have generators of their own."""
         return Seeder()
@@ -102,6 +106,9 @@ class KeyedSeeds(Seeds):
         super().__init__(derive(seed, _WORKER, epoch, rank) >> 2)
         self.by_indices, self.ranks_overlap = by_indices, ranks_overlap
         self._seed, self._epoch, self._rank, self._sharded = seed, epoch, rank, sharded
+
+    def of_all_ranks(self) -> Seeds:
+        return KeyedSeeds(self._seed, self._epoch, 0, True) if self._sharded else self
 
     def for_batches(self, roots: dict[str, Any]) -> Seeder:
         return _KeyedSeeder(derive(self._seed, _BATCH, self._epoch, self._rank), roots)

@@ -1,12 +1,12 @@
 """Hugging Face tables, read from their Arrow buffers."""
 
-import sys
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from loaderpool._compat import Originals, is_defined_as, resolve
+from loaderpool._datasets import dtype_of, settings_of
 from loaderpool._native.chunks import Chunks
 from loaderpool._native.rows import Irregular, within
 
@@ -33,15 +33,6 @@ _METHODS = "__call__ format_batch format_row recursive_tensorize _recursive_tens
 _FORMATTER_METHODS = {name: Originals.listed({":".join(place): _METHODS}) for name, place in _FORMATTERS.items()}
 
 
-def is_hub_table(dataset: Any) -> bool:
-    return type(dataset) is getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", None)
-
-
-def _settings(table: Any) -> Any:
-    columns = table._format_columns
-    return table._format_type, columns and list(columns), dict(table._format_kwargs), table._output_all_columns
-
-
 def _open(column: Any, shape: tuple[int, ...], number: int) -> tuple[Any, Any]:
     array, offsets = column.chunk(number), None
     array = getattr(array, "storage", array)
@@ -65,15 +56,6 @@ def _chunks(column: Any, dtype: Any, shape: tuple[int, ...]) -> Chunks:
     return Chunks(partial(_open, column, shape), list(map(len, column.iterchunks())), dtype, shape)
 
 
-def _dtype_of(kind: Any) -> np.dtype[Any] | None:
-    """Of the numbers in a column of this Arrow type, at any depth of lists."""
-    types, kind = sys.modules["pyarrow"].types, getattr(kind, "storage_type", kind)
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return _dtype_of(kind.value_type)
-    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    return np.dtype(kind.to_pandas_dtype()) if is_number else None
-
-
 class _Text(Value):
     def as_rows(self) -> Any:
         self.trace.decline("reads a column that doesn't hold plain numbers")
@@ -92,7 +74,7 @@ class HubTable(Value):
         return len(self._read("_data") if (indices := self._read("_indices")) is None else indices)
 
     def _check(self, trace: Trace) -> None:
-        kind, columns, _, gives_all = trace.watch(_settings, self.model, by_value=True)
+        kind, columns, _, gives_all = trace.watch(settings_of, self.model, by_value=True)
         if kind not in _FORMATTERS:
             self.refuse("has a transform or a format of its own for")
         own = Originals.of(self.model, "__getitem__", "__getitems__", "_getitem")
@@ -122,7 +104,7 @@ class HubTable(Value):
         return {name: StandIn(self._column(data.column(name), slot, model)) for name, model in row.items()}
 
     def _column(self, column: Any, slot: int, model: Any) -> Value:
-        if (dtype := _dtype_of(column.type)) is None:
+        if (dtype := dtype_of(column.type)) is None:
             if column.null_count:  # a test for None can't be traced
                 self.refuse("has nulls in a column of text in")
             return _Text(self.trace, model)

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._batch import Arrays, Reserve
+from loaderpool._batch import Reserve
 from loaderpool._compat import Shortcut, Stacking, TableOf, framework
+from loaderpool._datasets import is_hub_table
 from loaderpool._native.indices import as_indices
 from loaderpool._native.tables import Columns, gather
 
 from . import refusals
-from .hub import is_hub_table
+from .ours import table_of
 from .trace import Declined
 from .tracing import traced
 
-_ARRAYS_GETITEM = Arrays.__getitem__
 _MOST_PARTS = 256  # datasets in one nesting. Each costs time at every epoch's start, and a little for every batch
 
 
@@ -51,12 +51,9 @@ def _table_of(
         raise Declined(f"The dataset is made of more than {_MOST_PARTS} others. Join their arrays beforehand")
     if kind in (np.ndarray, np.memmap):
         return TableOf(Columns(lambda: (dataset,)), None, "an array")
-    if kind is Arrays and Arrays.__getitem__ is _ARRAYS_GETITEM and not hasattr(dataset, "__getitems__"):
-        form = tuple((name, None) for name in dataset._names) if dataset._names else ...
-        return TableOf(Columns(lambda: dataset._columns), form, "Arrays")
     is_batched &= hasattr(dataset, "__getitems__")
     inner = partial(_table_of, is_batched=is_batched, stacking=stacking, size=size, allowance=allowance)
-    if found := framework().table_of(dataset, index, inner):
+    if found := table_of(dataset, inner) or framework().table_of(dataset, index, inner):
         return found
     if is_batched and dataset.__getitems__ and not (is_hub_table(dataset) or framework().parts(dataset)):
         raise Declined(f"{kind.__name__} has a __getitems__, which is called as it is")

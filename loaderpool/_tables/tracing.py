@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaderpool._compat import Stacking, TableOf, framework
+from loaderpool._datasets import is_hub_table
 from loaderpool._errors import raise_if_from_handler
 from loaderpool._native.tables import Evaluated
 
@@ -19,7 +20,7 @@ from .code import Globals
 from .containers import Entries, Items
 from .frames import Frame, Labels
 from .functions import HARMLESS, Known
-from .hub import HubTable, is_hub_table
+from .hub import HubTable
 from .objects import Function, Object, bound_method, is_library
 from .rows import ARRAYS, Rows, is_tensor, rows_of
 from .trace import Declined, Trace

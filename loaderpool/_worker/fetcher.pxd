@@ -9,5 +9,5 @@ cdef class Fetcher:
     cdef readonly Lane lane
     cdef readonly object spec, reserve, seeds, options, collator, worker_key
     cdef public object names, seeder, notes, shortcut
-    cdef public int64_t samples, passes
+    cdef public int64_t samples, passes, epoch
     cdef object __weakref__, _worker_rng, _slowest

@@ -41,7 +41,7 @@ class Fetcher:
         self.reserve = reserve
         self.lane = Lane(board, 0)
         self.names: Any = None  # what messages call the samples of the batch in hand. A stream's have none
-        self.worker_key = 0
+        self.epoch = self.worker_key = 0
         self.passes = 0  # over a stream, with the same seeds
         self._worker_rng: np.random.Generator | None = None
         self.seeder = Seeder()
@@ -51,7 +51,7 @@ class Fetcher:
         self.notes: Notes | None = None
 
     def begin(self, start: EpochStart) -> None:
-        spec, self.seeds = self.spec, start.seeds
+        spec, self.seeds, self.epoch = self.spec, start.seeds, start.epoch
         is_new = not start.options.items() <= vars(spec.options).items()
         self.options = replace(spec.options, **start.options) if is_new else spec.options
         if start.seeds.repeatable or not self.worker_key:  # otherwise it runs on from epoch to epoch

@@ -349,11 +349,11 @@ class IndexedFetcher(Fetcher):
     def _fetch_on_thread(self, index: Any, offset: int, lane: Lane) -> Any:
         lane.slow_from = self.lane.slow_from
         lane.begin_batch()
-        generators.scope.source = partial(self.rng, lane)
+        generators.scope.source, generators.scope.fetcher = partial(self.rng, lane), self
         try:
             sample = lane.fetch(self._samples, index, offset)
         finally:
-            generators.scope.source = None  # an idle thread must not keep the dataset alive
+            generators.scope.source = generators.scope.fetcher = None  # an idle thread must not keep the dataset alive
         self.lane.slow.extend(lane.slow)
         return tree.snapshot(sample, subclasses=True)  # the thread's next sample may be made in the same buffer
 

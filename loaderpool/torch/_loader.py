@@ -10,9 +10,10 @@ from torch.utils.data import Dataset, IterableDataset, Sampler, SequentialSample
 
 from loaderpool._base import LoaderBase
 from loaderpool._compat import load_framework
+from loaderpool._datasets import as_mix
 from loaderpool._engine import join_frameworks
 from loaderpool._options import Options, flag
-from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, divides, resolve_shard
+from loaderpool._order import Batches, Feed, KeyedSampler, check_dataset, check_divisible, divides, resolve_shard
 from loaderpool._pools import Cluster, check_cluster
 from loaderpool._report import report_at_exit
 
@@ -39,20 +40,6 @@ class _KeyedSequence(KeyedSampler, SequentialSampler):
     """A SequentialSampler, so that frameworks know it doesn't shuffle, that can be told the epoch."""
 
 
-def _check_shard(options: Options, indexed: bool, sampler: Any, batch_sampler: Any, shuffle: Any) -> tuple[None, Any]:
-    """Returns the `sampler` and `shuffle` arguments. A framework that rebuilds a loader passes our own sampler back."""
-    if options.seed is None:
-        raise ValueError("shard needs a seed, the same on every rank")
-    if not indexed:
-        raise ValueError("shard can't be used with a stream or a Feed, except (0, 1), which divides nothing")
-    if batch_sampler is not None or not (sampler is None or isinstance(sampler, KeyedSampler)):
-        raise ValueError(
-            "shard can't be used with a sampler or a batch_sampler, except (0, 1). If a framework added one, it would "
-            "divide the samples a second time: leave out shard, or in Lightning set use_distributed_sampler=False."
-        )
-    return None, shuffle if sampler is None else sampler.shuffle
-
-
 def arguments_of(loader: Any) -> dict[str, Any]:
     """torch's own arguments, but for the dataset, that give a loader like this one."""
     names = {*Options.names(ours=False), "generator", "pin_memory_device"} - {"batch_size", "drop_last"}
@@ -77,7 +64,7 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         num_workers: Worker processes. With 0, `next()` does the loading. "auto" is this rank's CPUs, less one.
         collate_fn: Makes a batch from a list of samples, in the worker.
         pin_memory: Puts tensors in page-locked memory, for faster copies to a GPU.
-        drop_last: Leaves out a short last batch.
+        drop_last: Leaves out a short last batch, or with `shard` a last step that can't be whole on every rank.
         timeout: Seconds to wait for a worker's batch before `WorkerTimeoutError`. 0 is no limit.
         worker_init_fn: Called in each worker with its id, after seeding.
         multiprocessing_context: "fork", "spawn", "forkserver" or a context. The default is multiprocessing's.
@@ -140,10 +127,18 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
             raise TypeError(f"generator should be a torch.Generator, but got a {type(generator).__name__}")
         if generator is not None and seed is not None:
             raise ValueError("seed option is mutually exclusive with generator: the seed decides every draw")
+        if as_mix(dataset) and sampler is None and batch_sampler is None:
+            shuffle = False
         engine = TorchEngine(indexed, keyed=seed is not None)
         if shard is not None:
-            if divides(shard) or (indexed and sampler is None and batch_sampler is None):
-                sampler, shuffle = _check_shard(options, indexed, sampler, batch_sampler, shuffle)
+            if isinstance(sampler, KeyedSampler) and divides(
+                shard
+            ):  # a framework that rebuilds a loader passes our own back
+                shuffle, sampler = sampler.shuffle, None
+            if seed is None and (divides(shard) or (indexed and sampler is None and batch_sampler is None)):
+                raise ValueError("shard needs a seed, the same on every rank")
+            if divides(shard):
+                check_divisible(dataset, indexed, sampler if batch_sampler is None else batch_sampler, seed)
             engine.shard = resolve_shard(shard, load_framework().distributed_rank())
         engine.device, engine.cluster = check_device(device), check_cluster(cluster, num_workers)
         shard = shard if isinstance(shard, str) else engine.shard
@@ -161,13 +156,17 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
         self._loaderpool = engine
         theirs = {name: getattr(options, name) for name in Options.names(ours=False)}
         theirs.update(shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler, generator=generator)
+        drops_steps = shard is not None and options.batch_size is None and options.drop_last  # which torch refuses
+        theirs["drop_last"] = options.drop_last and not drops_steps
         super().__init__(dataset, pin_memory_device=pin_memory_device, **theirs)  # type: ignore[arg-type]
-        if engine.shard and divides(shard) and options.batch_size is not None:
-            vars(self)["batch_sampler"] = Batches(self.sampler, options.batch_size, options.drop_last, engine.shard)
+        if drops_steps:
+            vars(self)["drop_last"] = True
+        if engine.shard and divides(shard) and indexed and self.batch_size is not None:
+            vars(self)["batch_sampler"] = Batches(self.sampler, self.batch_size, options.drop_last, engine.shard)
         report_at_exit(engine.kept, self.__repr__)
         join_frameworks()
         if not engine.left_to_torch(self) and (options.overlap_epochs or divides(shard)):
-            engine.plan(self).source.batch_count()  # raises if a rank would get an empty batch, or nothing can overlap
+            engine.check(self)
 
     def __iter__(self) -> Any:
         pass_on_workers(self)

@@ -226,7 +226,10 @@ def test_shards_are_loaders_and_resume_on_another_number_of_ranks(batch_size):
     [
         ({}, "needs a seed"),
         ({"seed": 0, "sampler": stock.DistributedSampler(range(9), 2, 0)}, "a second time"),
-        ({"seed": 0, "batch_sampler": [[0]]}, "a second time"),
+        (
+            {"seed": 0, "batch_sampler": stock.BatchSampler(stock.DistributedSampler(range(9), 2, 0), 2, False)},
+            "second",
+        ),
     ],
 )
 def test_shard_is_refused_where_it_would_be_wrong(options, text):

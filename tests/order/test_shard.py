@@ -2,6 +2,7 @@ import itertools
 import os
 import random
 
+import numpy as np
 import pytest
 from support import Made, flat
 
@@ -58,11 +59,21 @@ def test_a_resume_within_the_evened_steps_gives_the_same_batches():
         assert [batch.tolist() for batch in last][: len(expected)] == expected
 
 
-def test_too_few_samples_for_the_new_ranks_is_refused_at_the_load():
-    (loader,) = ranks(10, 4, 1)
-    list(itertools.islice(loader, 2))
-    with pytest.raises(ValueError, match="empty"):
-        ranks(10, 4, 3)[0].load_state_dict(loader.state_dict())
+@pytest.mark.parametrize("batch_size", [None, 1, 2, 5])
+def test_coming_back_on_more_ranks_leaves_out_only_what_is_too_few_and_logs_it(batch_size, caplog):
+    (alone,) = ranks(24, 1, 1)
+    order, states = zip(*((int(batch[0]), alone.state_dict()) for batch in alone))
+    for done, world in itertools.product(range(1, 24), (3, 8)):
+        caplog.clear()
+        shares = []
+        for loader in ranks(24, batch_size, world):
+            loader.load_state_dict(states[done - 1])
+            loader.set_epoch(0)
+            shares.append([np.atleast_1d(batch) for batch in loader])
+        seen = flat(itertools.chain(*zip(*shares, strict=True)))
+        missing = (24 - done) % world if batch_size in (None, 1) or 24 - done < world else 0
+        assert seen == list(order[done : 24 - missing])
+        assert f"last {missing} samples are left out" in caplog.text if missing else not caplog.text
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import loaderpool.torch
 COMPILED = (ROOT / "csrc/compiled.txt").read_text().split()
 # From the bottom up. Each may import those before it.
 LAYERS = ["_native", "_errors", "_compat", "_options", "_objects", "_random", "_changes", "_marks", "_protocol"]
+LAYERS += ["_datasets"]
 SHARED = set(LAYERS)
 ARROWS = {package: set(LAYERS[:number]) for number, package in enumerate(LAYERS)} | {
     "_batch": SHARED,
@@ -140,7 +141,7 @@ def test_the_core_imports_only_numpy(run):
 def test_nothing_else_is_public():
     for package in loaderpool, loaderpool.torch, loaderpool.ray:
         assert {name for name in vars(package) if not name.startswith("_")} - {"torch", "ray"} == set(package.__all__)
-    methods = {"close", "last_batch", "load_state_dict", "replay", "set_epoch", "state_dict", "stats"}
+    methods = {"close", "last_batch", "load_state_dict", "position", "replay", "set_epoch", "state_dict", "stats"}
     assert {name for name in dir(loaderpool.Loader) if not name.startswith("_")} == methods
     for loader in loaderpool.Loader([1]), loaderpool.torch.DataLoader([1]):
         assert {name for name in dir(iter(loader)) if not name.startswith("_")} == set()

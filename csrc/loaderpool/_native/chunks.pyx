@@ -7,6 +7,8 @@ from libc.string cimport memcpy
 
 from loaderpool._native.rows cimport words_of
 
+from math import prod
+
 import numpy as np
 
 from loaderpool._native.rows import Irregular
@@ -21,13 +23,9 @@ cdef class Chunks:
     With None for those offsets, the rows just follow each other. A chunk is opened when it is first needed.
     """
 
-    cdef object open, ends, dtype
-    cdef tuple shape
-    cdef list opened
-
     def __cinit__(self, open, list lengths not None, dtype, tuple shape not None):
         self.open, self.ends, self.dtype, self.shape = open, np.cumsum(lengths, dtype=np.int64), dtype, shape
-        self.opened = [None] * len(lengths)
+        self.totals, self.size, self.opened = words_of(self.ends, len(lengths)), prod(shape), [None] * len(lengths)
 
     cdef tuple chunk(self, Py_ssize_t number, int64_t length):
         values, offsets = self.open(number)
@@ -40,33 +38,48 @@ cdef class Chunks:
         self.opened[number] = values, offsets
         return self.opened[number]
 
-    def take(self, rows):
-        cdef Py_ssize_t i, low, high, middle, count = len(rows), chunks = len(self.opened)
-        cdef int64_t *wanted = words_of(rows, count)
-        cdef int64_t *ends = words_of(self.ends, chunks)
-        cdef cnp.ndarray values, offsets, result = np.empty((count, *self.shape), self.dtype)
-        cdef int64_t row, first, start, stop, itemsize = result.itemsize, size = result.size // max(count, 1)
-        cdef char *to = <char *>cnp.PyArray_DATA(result)
+    cdef cnp.ndarray span(self, int64_t row, int64_t *start, int64_t *stop):
+        """The values of the row's chunk, and where it lies among them."""
+        cdef Py_ssize_t middle, low = 0, high = len(self.opened) - 1
+        cdef cnp.ndarray values, offsets
         cdef const char *bounds
-        for i in range(count):
-            row, low, high = wanted[i], 0, chunks - 1
-            if not (chunks and 0 <= row < ends[high]):
-                raise Irregular("an index leaves its table")
-            while low < high:
-                middle = (low + high) // 2
-                low, high = (middle + 1, high) if ends[middle] <= row else (low, middle)
-            first = ends[low - 1] if low else 0
-            values, offsets = <tuple>self.opened[low] or self.chunk(low, ends[low] - first)
-            row -= first
-            if offsets is None:
-                start, stop = row * size, (row + 1) * size
+        if not (high >= 0 and 0 <= row < self.totals[high]):
+            raise Irregular("an index leaves its table")
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if self.totals[middle] <= row else (low, middle)
+        cdef int64_t first = self.totals[low - 1] if low else 0
+        values, offsets = <tuple>self.opened[low] or self.chunk(low, self.totals[low] - first)
+        row -= first
+        if offsets is None:
+            start[0], stop[0] = row * self.size, (row + 1) * self.size
+        else:
+            bounds = <char *>cnp.PyArray_DATA(offsets)
+            if cnp.PyArray_ITEMSIZE(offsets) == 4:
+                start[0], stop[0] = (<const int *>bounds)[row], (<const int *>bounds)[row + 1]
             else:
-                bounds = <char *>cnp.PyArray_DATA(offsets)
-                if cnp.PyArray_ITEMSIZE(offsets) == 4:
-                    start, stop = (<const int *>bounds)[row], (<const int *>bounds)[row + 1]
-                else:
-                    start, stop = (<const int64_t *>bounds)[row], (<const int64_t *>bounds)[row + 1]
-            if not (0 <= start <= stop <= cnp.PyArray_SIZE(values) and stop - start == size):
+                start[0], stop[0] = (<const int64_t *>bounds)[row], (<const int64_t *>bounds)[row + 1]
+        if not 0 <= start[0] <= stop[0] <= cnp.PyArray_SIZE(values):
+            raise Irregular("a row leaves its column")
+        return values
+
+    cdef int64_t word(self, int64_t row) except? -1:
+        cdef int64_t start, stop, word
+        values = self.span(row, &start, &stop)
+        if stop - start != 1 or cnp.PyArray_ITEMSIZE(values) != 8:
+            raise ValueError("expected a column of words")
+        memcpy(&word, <char *>cnp.PyArray_DATA(values) + 8 * start, 8)
+        return word
+
+    def take(self, rows):
+        cdef Py_ssize_t i, count = len(rows)
+        cdef int64_t *wanted = words_of(rows, count)
+        cdef cnp.ndarray values, result = np.empty((count, *self.shape), self.dtype)
+        cdef int64_t start, stop, itemsize = result.itemsize, size = self.size
+        cdef char *to = <char *>cnp.PyArray_DATA(result)
+        for i in range(count):
+            values = self.span(wanted[i], &start, &stop)
+            if stop - start != size:
                 raise Irregular("the rows of a column differ in length")
             memcpy(to + i * size * itemsize, <char *>cnp.PyArray_DATA(values) + start * itemsize, size * itemsize)
         return result

@@ -22,8 +22,14 @@ cdef class InlineRunner:
         cdef Reply reply = Reply.__new__(Reply)
         reply.worker, reply.outcome, reply.number = worker, BATCH, task.number
         indices = task.indices.open() if isinstance(task.indices, Reply) else task.indices
-        batch = fetcher.load_by_shortcut(task, indices)
-        reply.value = self.call(fetcher, fetcher.load, (task, indices)) if batch is None else batch
+        cdef dict scope = self.scope.__dict__
+        outer = scope.get("fetcher")
+        try:
+            scope["fetcher"] = fetcher
+            batch = fetcher.load_by_shortcut(task, indices)
+            reply.value = self.call(fetcher, fetcher.load, (task, indices)) if batch is None else batch
+        finally:
+            scope["fetcher"] = outer
         reply.samples = fetcher.samples
         return reply
 

@@ -14,7 +14,8 @@ from libc.string cimport memcpy
 from loaderpool._native.indices cimport NUMPY_INT, PLAIN_INT, TENSOR_INT, Indices, as_indices, new_indices, read_index
 from loaderpool._native.leaves cimport (
     FIRST_TENSOR, LP_MAX_DIMS, NOT_A_LEAF, OTHER_DTYPE, LeafToSend, as_tensor_code, numpy_dtype, empty_array,
-    empty_leaf, inspect, inspect_rows, lp_view, lp_view_bytes, lp_view_is_contiguous, lp_view_set_contiguous,
+    empty_leaf, inspect, inspect_rows, leaf_over, lp_view, lp_view_bytes, lp_view_is_contiguous,
+    lp_view_set_contiguous,
 )
 from loaderpool._native.memory cimport Region
 from loaderpool._native.rows cimport copy_rows, look_up, words_of, wrap_around
@@ -63,7 +64,7 @@ cdef class Table:
 cdef class Source(Table):
     cdef object read
 
-    def __cinit__(self, read):
+    def __cinit__(self, read, *_):
         self.read = read
 
     cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
@@ -128,6 +129,33 @@ cdef class Evaluated(Source):
             column.rows = words_of(column.owner, own)
             columns.append(column)
         return columns or None
+
+
+@cython.final
+cdef class Written(Source):
+    """`read()` gives an array like each leaf. `write(rows, slots, leaves)` fills those slots of the batch's own."""
+
+    cdef object write
+
+    def __cinit__(self, read, write):
+        self.write = write
+
+    cdef list open(self, const int64_t *rows, PyObject **owners, Py_ssize_t count, bint contiguous_only):
+        columns = [open_column(leaf) for leaf in self.read()]
+        return columns if columns and None not in columns else None
+
+    cdef int fill(self, list targets, list leaves, const int64_t *rows, PyObject **owners, Py_ssize_t count) except -1:
+        cdef Column target
+        cdef Py_ssize_t i
+        cdef list own = [], slots = [], arrays = []
+        for i in range(count):
+            if owners[i] == <PyObject *>self:
+                own.append(rows[i])
+                slots.append(i)
+        for target in targets:
+            arrays.append(leaf_over(0, numpy_dtype(target.code), &target.view, leaves))
+        self.write(own, slots, arrays)
+        return 0
 
 
 @cython.final
@@ -206,6 +234,33 @@ cdef class Concatenation(Table):
                 low, high = (middle + 1, high) if ends[middle] <= indices[i] else (low, middle)
             indices[i] -= ends[low - 1] if low else 0
             if not (<Table>self.parts[low]).locate(indices + i, owners + i, 1):
+                return False
+        return True
+
+
+@cython.final
+cdef class Routed(Table):
+    """`route(indices)` turns an array of them into rows, and gives the part of each, or None."""
+
+    cdef object route
+    cdef list parts
+
+    def __cinit__(self, route, list parts not None):
+        self.route, self.parts = route, parts
+
+    cdef bint locate(self, int64_t *indices, PyObject **owners, Py_ssize_t count) except -1:
+        cdef Py_ssize_t i
+        cdef Table part
+        rows = np.empty(count, int64)
+        memcpy(words_of(rows, count), indices, 8 * count)
+        chosen = self.route(rows)
+        if chosen is None:
+            return False
+        memcpy(indices, words_of(rows, count), 8 * count)
+        cdef int64_t *numbers = words_of(chosen, count)
+        for i in range(count):
+            part = self.parts[numbers[i]]
+            if part is None or not part.locate(indices + i, owners + i, 1):
                 return False
         return True
 
@@ -298,6 +353,11 @@ def gather(Table table not None, indices, bint to_tensors, bint contiguous_only,
                     first, leaves = columns, allocate(columns, count, to_tensors, reserve, targets)
                 if leaves is None or not alike(first, columns):
                     return None
+                if type(<object>owners[start]) is Written:
+                    (<Written>owners[start]).fill(targets, leaves, rows.items, owners, count)
+            if type(<object>owners[start]) is Written:
+                start = stop
+                continue
             column = columns[0]
             if column.rows == NULL and not wrap_around(rows.items + start, stop - start, column.view.shape[0]):
                 return None

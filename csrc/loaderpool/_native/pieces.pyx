@@ -1,0 +1,211 @@
+"""The pieces of documents that make up packed rows, and copying them into a batch.
+
+A target is a contiguous array with a row for each slot. Every copy is checked against the arrays at both of its ends.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, realloc
+from libc.string cimport memcpy
+
+from loaderpool._native.chunks cimport Chunks
+from loaderpool._native.rows cimport words_of
+
+import numpy as np
+
+cdef extern from "convert.h" nogil:
+    int lp_number_type(char kind, int64_t size)
+    bint lp_convert(void *to, int to_type, const void *source, int from_type, int64_t count)
+
+cdef extern from * nogil:
+    """
+    __attribute__((optimize("tree-vectorize"))) static void count_up(int64_t *to, int64_t count) {
+        for (int64_t i = 0; i < count; i++)
+            to[i] = i;
+    }
+    """
+    void count_up(int64_t *to, int64_t count)
+
+cnp.import_array()
+
+cdef object memmap = np.memmap
+
+cdef enum:
+    PADDING = -1
+
+cdef struct Piece:
+    int64_t document, length  # of the whole document
+    int64_t start, count, to
+
+
+cdef inline bint is_flat(value):
+    return (type(value) is cnp.ndarray or type(value) is memmap) and cnp.PyArray_NDIM(value) == 1
+
+
+cdef bint copy(cnp.ndarray target, int64_t to, cnp.ndarray values, int64_t start, int64_t count) except -1:
+    """False unless the values are plain, and have the target's dtype or are narrower integers."""
+    cdef cnp.dtype given = values.descr, wanted = target.descr
+    cdef int from_type = lp_number_type(given.kind, given.itemsize)
+    if not (cnp.PyArray_ISCARRAY_RO(values) and 0 <= start <= start + count <= cnp.PyArray_SIZE(values)):
+        return False
+    cdef char *first = <char *>cnp.PyArray_DATA(values) + start * given.itemsize
+    cdef char *place = <char *>cnp.PyArray_DATA(target) + to * wanted.itemsize
+    if given.kind == wanted.kind and given.itemsize == wanted.itemsize:
+        memcpy(place, first, count * given.itemsize)
+        return True
+    if from_type < 0 or given.kind == b"f" or wanted.kind != b"i" or wanted.itemsize != 8:
+        return False
+    return lp_convert(place, lp_number_type(b"i", 8), first, from_type, count)
+
+
+@cython.final
+cdef class Pieces:
+    """Those of some `rows` of `length` tokens, each of which goes to its slot. Empty documents have pieces too.
+
+    `ends` has the running total of the documents' lengths. Without `order`, the rows cut their concatenation.
+    With it, a row has the documents `order[firsts[row] : firsts[row + 1]]`.
+    """
+
+    cdef Piece *pieces
+    cdef Py_ssize_t count, room
+    cdef int64_t extent
+
+    def __cinit__(self, rows, slots, int64_t length, ends, order, firsts):
+        cdef Py_ssize_t documents = len(ends)
+        cdef const int64_t *totals = words_of(ends, documents)
+        cdef int64_t row, slot, used
+        for row, slot in zip(rows, slots):
+            if row < 0 or slot < 0 or length <= 0:
+                raise ValueError("a row, its slot and its length can't be negative")
+            if order is None:
+                used = self.cut(totals, documents, row * length, length, slot * length)
+            else:
+                used = self.join(totals, documents, order[firsts[row] : firsts[row + 1]], slot * length)
+            if used < length:
+                self.add(PADDING, 0, 0, length - used, slot * length + used)
+
+    def __dealloc__(self):
+        free(self.pieces)
+
+    cdef int add(self, int64_t document, int64_t length, int64_t start, int64_t count, int64_t to) except -1:
+        cdef void *grown
+        if count < 0 or to < 0:
+            raise ValueError("the documents' ends are out of order")
+        if self.count == self.room:
+            grown = realloc(self.pieces, (2 * self.room + 64) * sizeof(Piece))
+            if grown == NULL:
+                raise MemoryError
+            self.pieces, self.room = <Piece *>grown, 2 * self.room + 64
+        self.pieces[self.count] = Piece(document, length, start, count, to)
+        self.count, self.extent = self.count + 1, max(self.extent, to + count)
+        return 0
+
+    cdef int64_t cut(self, const int64_t *ends, Py_ssize_t documents, int64_t at, int64_t length, int64_t to) except -1:
+        cdef Py_ssize_t middle, document = 0, high = documents if at else 0
+        cdef int64_t begin, count, used = 0
+        while document < high:
+            middle = (document + high) // 2
+            document, high = (middle + 1, high) if ends[middle] <= at else (document, middle)
+        while document < documents and (used < length or ends[document] == at + length):
+            begin = ends[document - 1] if document else 0
+            count = min(ends[document] - at, length) - used
+            self.add(document, ends[document] - begin, at + used - begin, count, to + used)
+            document, used = document + 1, used + count
+        return used
+
+    cdef int64_t join(self, const int64_t *ends, Py_ssize_t documents, chosen, int64_t to) except -1:
+        cdef Py_ssize_t i, count = len(chosen)
+        cdef const int64_t *numbers = words_of(chosen, count)
+        cdef int64_t length, used = 0
+        for i in range(count):
+            if not 0 <= numbers[i] < documents:
+                raise IndexError(numbers[i])
+            length = ends[numbers[i]] - (ends[numbers[i] - 1] if numbers[i] else 0)
+            self.add(numbers[i], length, 0, length, to + used)
+            used += length
+        return used
+
+    cdef char *memory_of(self, cnp.ndarray target) except NULL:
+        if target is None or not cnp.PyArray_ISCARRAY(target) or cnp.PyArray_SIZE(target) < self.extent:
+            raise ValueError("a target must be a contiguous array with room for every slot")
+        if not cnp.PyArray_ISNUMBER(target):
+            raise ValueError("a target must hold numbers")
+        return <char *>cnp.PyArray_DATA(target)
+
+    def number(self, cnp.ndarray target not None):
+        """Each token's position in its piece."""
+        cdef int64_t *positions = <int64_t *>self.memory_of(target)
+        cdef Py_ssize_t i
+        if cnp.PyArray_TYPE(target) != cnp.NPY_INT64:
+            raise ValueError("positions are int64")
+        for i in range(self.count):
+            count_up(positions + self.pieces[i].to, self.pieces[i].count)
+
+    def pad(self, target, value):
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            if self.pieces[i].document == PADDING:
+                target.reshape(-1)[self.pieces[i].to : self.pieces[i].to + self.pieces[i].count] = value
+
+    def copy_column(self, Chunks column not None, Chunks mapping, cnp.ndarray target not None):
+        """From a column of lists. `mapping`, unless it is None, has each document's row in it."""
+        cdef Py_ssize_t i
+        cdef int64_t row, start, stop
+        cdef Piece *piece
+        self.memory_of(target)
+        for i in range(self.count):
+            piece = self.pieces + i
+            if piece.document == PADDING or not piece.count:
+                continue
+            row = piece.document if mapping is None else mapping.word(piece.document)
+            values = column.span(row, &start, &stop)
+            if stop - start != piece.length or not copy(target, piece.to, values, start + piece.start, piece.count):
+                raise ValueError(f"Document {piece.document} of Pack's table is damaged, or has changed.")
+
+    def copy_documents(self, dataset, tuple keys, list targets not None, tidy):
+        """`keys` is None for bare sequences.
+
+        For all but plain arrays, `tidy(number, document, length, start, count)` gives the piece of each field.
+        """
+        cdef Py_ssize_t i
+        cdef Piece *piece
+        for target in targets:
+            self.memory_of(target)
+        if len(targets) != (1 if keys is None else len(keys)):
+            raise ValueError("each field needs a target")
+        for i in range(self.count):
+            piece = self.pieces + i
+            if piece.document == PADDING:
+                continue
+            document = dataset[piece.document]
+            if copy_plain(piece, document, keys, targets):
+                continue
+            fields = tidy(piece.document, document, piece.length, piece.start, piece.count)
+            for target, values in zip(targets, fields, strict=True):
+                if not copy(target, piece.to, <cnp.ndarray?>values, 0, piece.count):
+                    raise ValueError("a tidy piece must be a contiguous array of its target's dtype")
+
+
+cdef bint copy_plain(const Piece *piece, document, tuple keys, list targets) except -1:
+    cdef Py_ssize_t i
+    if keys is not None and not (type(document) is dict and len(document) == len(keys)):
+        return False
+    for i in range(len(targets)):
+        values = document if keys is None else (<dict>document).get(keys[i])
+        if not (is_flat(values) and cnp.PyArray_SIZE(values) == piece.length):
+            return False
+        if not copy(targets[i], piece.to, values, piece.start, piece.count):
+            return False
+    return True
+
+
+def measure(dataset, int64_t[::1] lengths, int64_t first, bint are_bare, length_of):
+    """Of the documents from `first` on. `length_of(number, document)` answers for all but bare arrays and lists."""
+    cdef Py_ssize_t i
+    for i in range(lengths.shape[0]):
+        document = dataset[first + i]
+        if are_bare and (type(document) is list or is_flat(document)):
+            lengths[i] = len(document)
+        else:
+            lengths[i] = length_of(first + i, document)

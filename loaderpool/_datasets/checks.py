@@ -1,0 +1,26 @@
+"""What `Pack` and `Mix` both ask of a dataset, and of an index."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from loaderpool._compat import framework, package_of
+
+
+def length_of(name: str, dataset: Any) -> int:
+    kind = type(dataset)
+    if framework().is_stream(dataset) or not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
+        raise TypeError(f"{name} should be a map-style dataset, with __getitem__ and __len__, not a {kind.__name__}")
+    if isinstance(dataset, str):
+        raise TypeError(f"{name} should be a dataset, but is a str. Nothing here reads files: load it first")
+    has_names = isinstance(dataset, Mapping) and isinstance(next(iter(dataset), None), str)
+    if has_names or (package_of(kind.__module__) == "pandas" and dataset.ndim == 2):
+        raise TypeError(f"{name} is a {kind.__name__}, which is indexed by name. Give it one split, or one column")
+    return len(dataset)
+
+
+def place_of(index: Any, dataset: Any) -> int:
+    place, size = operator.index(index), len(dataset)
+    if not -size <= place < size:
+        raise IndexError(f"index {place} is out of range for a {type(dataset).__name__} of length {size}")
+    return place % size

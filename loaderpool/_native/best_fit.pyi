@@ -1,0 +1,3 @@
+from typing import Any
+
+def best_fit(lengths: Any, length: int) -> Any: ...
