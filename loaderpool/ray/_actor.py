@@ -14,8 +14,9 @@ from loaderpool._errors import add_note, batch_of, ignoring
 from loaderpool._native.link import Link
 from loaderpool._native.memory import Copy
 from loaderpool._pools import Exit, Reading, WorkerStatus, log_stopped, shutdown
-from loaderpool._protocol import Message, Request, Role
+from loaderpool._protocol import Message, Outcome, Request, Role
 
+from ._backlog import Backlog, Counted
 from ._bundles import BundleSize
 from ._host import NOT_STARTED, Bundle, Stored
 from ._shell import make_shell
@@ -46,7 +47,7 @@ class Shared:
     make_actor: Callable[[], Any]
     dataset: Any  # its reference in Ray's store
     environment: dict[str, str]
-    deliver: Callable[["Actor", Message | Exception | Exit], None]
+    deliver: Callable[["Actor", Message | Counted | Exception | Exit], None]
     bundle: BundleSize = field(default_factory=BundleSize)
     nodes: defaultdict[str, Node] = field(default_factory=lambda: defaultdict(Node))
 
@@ -64,6 +65,7 @@ class Actor:
         self._steps = 0  # of its start, and its answers
         self._activity: str | None = "waiting for the cluster to start it"
         self._outbox: list[Message] = []
+        self._backlog = Backlog()
         self._last_kind = Request.BEGIN
         self._sent = self._calls = 0  # messages so far, and calls that haven't returned
         self._answers: asyncio.Queue[tuple[int, Future[Bundle]] | None] = asyncio.Queue()  # None after the last
@@ -163,6 +165,8 @@ class Actor:
     async def _receive_one(self, position: int, bundle: "Future[Bundle]") -> "tuple[int, Future[Bundle]] | None":
         """Returns the call for the rest, if there is any."""
         answers, more = await asyncio.wrap_future(bundle)
+        if more:
+            await self._backlog.room()
         rest = (position, self._ask("gather", position)) if more and self._handle is not None else None
         self._calls -= not more
         self._send_if_due()
@@ -170,7 +174,7 @@ class Actor:
             self._steps += 1
             if not isinstance(answer.body, bytes):
                 answer.body = Copy(answer.body)
-            self._shared.deliver(self, answer)
+            self._shared.deliver(self, self._backlog.add(answer) if more and answer.kind == Outcome.BATCH else answer)
         return rest
 
     def _lose_sight(self) -> None:
@@ -192,6 +196,7 @@ class Actor:
 
     async def look(self) -> None:
         """Brings `status` up to date. An actor that doesn't answer isn't asked again."""
+        self._backlog.is_awaited = True
         if self._handle is not None and self.pid:
             if self._look is None or self._look.done():
                 self._look = asyncio.create_task(self._read_board())

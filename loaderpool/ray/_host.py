@@ -24,11 +24,12 @@ from loaderpool._pools import Exit, Reading, Shutdown, WorkerProcess
 from loaderpool._protocol import Message, Phase, Request, Role
 from loaderpool._worker import StoredSpec, store
 
-from ._bundles import LONGEST_HOLD, MOST_BYTES
+from ._bundles import LONGEST_HOLD, MOST_BYTES, MOST_WAITING
 from ._environment import take_environment
 
 NOT_STARTED: Reading = (Phase.STARTING, (0, 0), 0, [])
 _CHECK_EVERY = 0.1  # seconds between looks at the worker, whose own children may keep its socket open
+_MOST_FED = 4  # tasks that the worker has. It makes them all, however large they turn out
 
 Bundle = tuple[list[Message], bool]  # answers, whose large bodies are arrays, and whether the call owes more
 
@@ -66,6 +67,10 @@ class Host:
         self._slabs = WorkerSlabs()
         self._early: dict[int, tuple[Message, asyncio.Future[Message | None]]] = {}  # by position
         self._position = 0
+        self._unfed: deque[tuple[Message, asyncio.Future[Message | None]]] = deque()
+        self._oldest_wanted = 0  # generation
+        self._waiting = 0  # bytes of the answers that no call has taken
+        self._part_is_full = self._loop.create_future()
         self._unanswered: deque[tuple[tuple[int, int], asyncio.Future[Message | None]]] = deque()
         self._owed: dict[int, deque[asyncio.Future[Message | None]]] = {}  # by each call's first position
         self._hung_up = asyncio.Event()
@@ -112,13 +117,20 @@ class Host:
         owed, answers, size, deadline = self._owed[position], list[Message](), 0, 0.0
         while owed and size < MOST_BYTES:
             if not owed[0].done():
-                await asyncio.wait([owed[0]], timeout=deadline - self._loop.time() if answers else None)
+                if answers:  # waking for each answer would cost more than a tiny batch does
+                    left, either = deadline - self._loop.time(), [owed[-1], self._part_is_full]
+                    await asyncio.wait(either, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+                else:
+                    await asyncio.wait([owed[0]])
                 if not owed[0].done():
                     break
             if (answer := owed.popleft().result()) is not None:
                 deadline = deadline or self._loop.time() + LONGEST_HOLD
                 answers.append(answer)
                 size += len(answer.body)
+                was_full, self._waiting = self._waiting >= MOST_WAITING, self._waiting - len(answer.body)
+                if was_full:
+                    self._pass_on()
         if not owed:
             del self._owed[position]
         return answers, bool(owed)
@@ -133,8 +145,13 @@ class Host:
             self._position += 1
             if message.kind == Request.ABANDON:
                 process.board.abandon_before(message.generation)
+                self._oldest_wanted = message.generation
+                answer.set_result(None)
             else:
-                process.channel.send(message)
+                self._unfed.append((message, answer))
+        while self._unfed and self._may_feed():
+            message, answer = self._unfed.popleft()
+            process.channel.send(message)
             if message.kind == Request.TASK:
                 self._unanswered.append(((message.generation, message.number), answer))
             else:
@@ -142,10 +159,16 @@ class Host:
         if process.channel.backlog:
             self._loop.add_writer(process.channel.socket.fd, self._on_ready, self._flush, process)
 
+    def _may_feed(self) -> bool:
+        """Abandoned tasks don't count, since they get no answer."""
+        is_busy = len(self._unanswered) >= _MOST_FED and self._unanswered[-_MOST_FED][0][0] >= self._oldest_wanted
+        return not is_busy and self._waiting < MOST_WAITING
+
     def _give_up(self) -> None:
-        for _, answer in *self._unanswered, *self._early.values():
+        for _, answer in *self._unanswered, *self._unfed, *self._early.values():
             answer.set_result(None)
         self._unanswered.clear()
+        self._unfed.clear()
         self._early.clear()
 
     def _on_ready(self, action: Callable[[WorkerProcess], None], process: WorkerProcess) -> None:
@@ -170,8 +193,14 @@ class Host:
             while (oldest := self._unanswered.popleft())[0] != (answer.generation, answer.number):
                 oldest[1].set_result(None)
             oldest[1].set_result(answer)
+            self._waiting += len(answer.body)
+        if self._waiting >= MOST_BYTES:
+            self._part_is_full.set_result(None)
+            self._part_is_full = self._loop.create_future()
         if last or process.channel.ended:
             self._stop_reading()
+        else:
+            self._pass_on()
 
     def _stop_reading(self) -> None:
         if self._process is not None and not self._hung_up.is_set():

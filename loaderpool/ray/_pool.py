@@ -19,7 +19,9 @@ from loaderpool._protocol import EpochStart, Message, Outcome, Reply, Request, R
 from loaderpool._worker import Parcel
 
 from ._actor import Actor, Shared, check_connected
+from ._backlog import Counted
 from ._environment import environment_for_workers
+from ._placement import Placement
 from ._room import explain_wait, needs_of
 from ._thread import RayThread
 
@@ -36,7 +38,7 @@ class RayPool(MessagePool):
 
     def __init__(self, shell: Any, options: dict[str, Any]) -> None:
         super().__init__()
-        self._make_actor = shell.options(**options, max_concurrency=_ALL_AT_ONCE).remote
+        self._shell, self._options = shell, options
         self._needs = needs_of(options)
         self._lacking = ""
         self._actors: list[Actor] = []
@@ -47,13 +49,15 @@ class RayPool(MessagePool):
     def start(self, specs: Sequence[WorkerSpec]) -> None:
         self.budget = specs[0].options.num_workers * BUDGET_PER_WORKER
         self._may_bundle = specs[0].role is Role.INDEXED  # a stream's batch mustn't wait for a later one's items
+        self._placement = Placement(self._options, len(specs))
+        make_actor = self._shell.options(**self._placement.options, max_concurrency=_ALL_AT_ONCE).remote
         self._parcel = Parcel(specs[0])
-        self._shared = Shared(self._make_actor, ray.put(self._parcel.pack()), environment_for_workers(), self._deliver)
+        self._shared = Shared(make_actor, ray.put(self._parcel.pack()), environment_for_workers(), self._deliver)
         self._thread = RayThread(self._supervise, partial(self._deliver, None))
         for spec in specs:
             self._launch(spec)
 
-    def _deliver(self, actor: Actor | None, what: Message | Exception | Exit) -> None:
+    def _deliver(self, actor: Actor | None, what: Message | Counted | Exception | Exit) -> None:
         if not self.closed:
             self._arrived.put((actor, what))
 
@@ -80,7 +84,9 @@ class RayPool(MessagePool):
             nonlocal since
             if not (waiting := sum(not actor.node and actor.exit is None for actor in self._actors)):
                 since, self._lacking = time.monotonic(), ""
-            elif not self._lacking:
+                return
+            self._placement.check()
+            if not self._lacking:
                 self._lacking = explain_wait(self._needs, len(self._actors), waiting, time.monotonic() - since)
                 if self._lacking:
                     log_warning("%s The loader goes on waiting, unless it has a timeout.", self._lacking)
@@ -120,6 +126,9 @@ class RayPool(MessagePool):
                 check_connected()  # or else that is why it has ended
                 actor.exit = what
                 replies.append(actor.link.death())
+            elif isinstance(what, Counted):
+                assert what.answer is not None
+                replies.append(what.stand_in_for(self._read(actor, what.answer)))
             else:
                 replies.append(self._read(actor, what))
         if self._error is not None:  # each time, since a break may drop the reply

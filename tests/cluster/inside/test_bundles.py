@@ -15,6 +15,7 @@ from loaderpool import Loader, WorkerDiedError
 from loaderpool._protocol import Message, Outcome
 from loaderpool.ray import RayCluster
 from loaderpool.ray._actor import Actor
+from loaderpool.ray._backlog import Backlog
 from loaderpool.ray._bundles import MOST_BYTES
 from loaderpool.ray._host import Host
 
@@ -60,6 +61,44 @@ def test_batches_that_turn_large_are_neither_bundled_nor_read_far_ahead(tmp_path
         time.sleep(0.03 * (index > 550))
         ahead = int((tmp_path / "made").read_text()) - index
     assert ahead < 20 and 3 << 20 < max(replies) < 12 << 20
+
+
+def test_few_batches_are_made_ahead_when_they_turn_large(tmp_path):
+    def make(index):
+        if index < 600:
+            return np.zeros(8, np.uint8)
+        (tmp_path / str(index)).touch()
+        return np.full(8 << 20, index % 256, np.uint8)
+
+    batches = iter(remote(Made(740, make)))
+    assert sum(1 for _ in itertools.islice(batches, 600)) == 600
+    # About a hundred tasks have been sent, and the loop stands still.
+    assert not eventually((tmp_path / "625").exists, 2)
+    for index, batch in enumerate(batches, 600):
+        assert batch[-1] == index % 256 and not (tmp_path / str(index + 25)).exists()
+    assert index == 739
+
+
+@pytest.mark.slow
+def test_batches_that_turn_large_can_be_kept_and_their_epoch_left():
+    dataset = Made(700, lambda index: np.full(2 << 20 if index >= 600 else 8, index % 256, np.uint8))
+    with remote(dataset, persistent_workers=True, timeout=30) as loader:
+        for count in 605, 700:
+            assert [batch[-1] for batch in list(itertools.islice(loader, count))] == [i % 256 for i in range(count)]
+
+
+def test_a_full_backlog_has_room_once_a_reply_is_dropped_or_the_loop_waits():
+    async def check():
+        backlog = Backlog()
+        (answer := Message(Outcome.BATCH)).size = MOST_BYTES
+        replies = [backlog.add(answer) for _ in range(4)]
+        for free in lambda: setattr(backlog, "is_awaited", True), replies.clear:
+            room = asyncio.create_task(backlog.room())
+            assert not (await asyncio.wait([room], timeout=0.03))[0]
+            free()
+            await asyncio.wait_for(room, 20)
+
+    asyncio.run(check())
 
 
 def test_a_full_part_waits_for_no_later_batch(monkeypatch):
