@@ -1,4 +1,14 @@
-"""Workers on a cluster of three nodes on this machine, beside Ray Data. `measure` runs it in a network of its own."""
+"""Workers on a cluster of three nodes on this machine, beside Ray Data. `measure` runs it in a network of its own.
+
+One node is the trainer's, and two have the workers. Our loader has a seed. Ray Data does the same work in `map_batches`
+with two actors, may deliver out of order, and has the better of `BLOCKS`. The first quarter of an epoch isn't timed, so
+neither is the start of the workers. Large batches cost both the same copies in Ray's transport, and the JPEG workload
+is mostly the dataset's own decoding. Scaling is timed over a whole epoch, in batches of 32.
+
+The number of workers that a trainer can use is calculated: a worker's time for a batch, divided by the longer of its
+time on the wire and the CPU time that receiving it takes. That gives the trainer one core for it, and leaves out the
+CPU that Ray's own process on its node needs.
+"""
 
 import json
 import logging

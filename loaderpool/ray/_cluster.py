@@ -31,12 +31,47 @@ _REFUSED = {
 class RayCluster(Cluster):
     """Says that a loader's workers are Ray actors: `DataLoader(..., num_workers=64, cluster=RayCluster())`.
 
-    The batches are the same as those of local workers. The loader uses the program's connection, so call `ray.init`
-    before you iterate.
+    The loader uses the program's connection, so call `ray.init` before you iterate. `num_workers` has to be a number,
+    `multiprocessing_context` has no effect, and `cluster` can't be assigned later.
+
+    The batches are those of local workers, bit for bit, if the nodes have the same libraries and kind of CPU. That
+    holds with every option, and a saved state resumes on either. A batch is ordinary writable memory, and a kept one
+    holds nothing of Ray's.
+
+    The dataset, `collate_fn` and `worker_init_fn` are pickled when the workers start, and sent once to each node. Its
+    workers share their arrays, tensors and `SharedList`s, and each unpickles the rest. The trainer's node keeps one
+    more copy in Ray's store, for replacing workers.
+
+    - Classes and functions of the script or notebook are sent too, with their globals, but not a class that only the
+      sampler's indices have. Those of other modules are imported on the node.
+    - Paths are opened on the node, also by a Feed's source.
+    - A memory map, or a tensor that maps a file, is sent whole. tensordict sends only the path of a
+      `MemoryMappedTensor` that has one.
+    - A tensor in shared memory is copied. Up to 1 MiB, your changes reach the workers at each epoch's start. Theirs
+      never reach you.
+    - Other shared memory and writable maps are copied when the workers start. Persistent workers don't see your
+      changes, and you get a warning.
+    - A lock, queue, `multiprocessing.Value` or open file is an error.
+
+    Of the trainer's environment, workers get only the variables in which torchrun, MPI and SLURM number and count the
+    ranks and nodes. Pass others in `runtime_env`. They share one `PYTHONHASHSEED`, yours or 0, and get the trainer's
+    default dtype, `np.seterr` and Pillow's two flags. `torch.distributed.get_rank()` and `get_world_size()` give the
+    trainer's values, for the default group only. Collectives raise.
+
+    Ray takes up to half a minute to give up on a silent node. Actors that are lost together with their node count as
+    one of `max_restarts`, and their batches are made again identically if there is a `seed`. A wait for room lasts
+    `timeout`, and as long again for each restart. Actors end with their iterator, with `close()`, and with the trainer,
+    however that ends. A running sample gets five seconds to finish. `ray.shutdown()` under a loader that has workers
+    gives a `ConnectionError`.
+
+    Each worker costs its node two more small processes. With a seed it has at least one more task in flight than
+    `prefetch_factor` says, for the time in transit, and up to about a hundred while batches are small and cheap.
 
     Args:
         **actor_options: Ray's options for each worker's actor, such as `num_cpus` (1 unless given), `memory`,
-            `resources`, `scheduling_strategy` or `runtime_env`.
+            `resources`, `label_selector`, `scheduling_strategy` or `runtime_env`. Those that the loader has to decide,
+            such as `name`, `lifetime` and `max_restarts`, are refused. Without a `scheduling_strategy`, workers join
+            the trainer's placement group only if that captures child tasks and has room for them all.
     """
 
     __module__ = "loaderpool.ray"

@@ -275,7 +275,7 @@ def test_classes_of_the_main_module_go_there_and_come_back(nodes, run):
 def test_the_example_and_the_manual(nodes, run):
     env = {"RAY_ADDRESS": nodes.address}
     assert "the same batches" in run((ROOT / "examples/cluster.py").read_text(), quiet=False, env=env)
-    (recipe,) = snippets("docs/cluster.md")
+    recipe = snippets("docs/cluster.md")[0]
     setting = "import torch\ndataset, steps = torch.arange(1000), []\ntrain_step = steps.append\n"
     small = recipe.replace("num_workers=64", "num_workers=1")
     assert run(f"{setting}{small}\nprint(len(steps))", quiet=False, env=env).split()[-1] == "40"
