@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from bench import cluster, costs, drop_in, image_peers, report, speed
+from bench import cluster, costs, drop_in, image_peers, language, report, speed
 from bench.isolation import in_fresh_process
 from bench.jobs import ALL
 from bench.peers import PEERS
@@ -20,7 +20,7 @@ MEMORY = {
 
 
 def main() -> None:
-    parts = [*ALL, *WORKLOADS, "image-peers", "wait", "memory", "scaling", "cluster"]
+    parts = [*ALL, *WORKLOADS, "language", "image-peers", "wait", "memory", "scaling", "cluster"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="part", help=f"any of: {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=3)
@@ -36,6 +36,9 @@ def main() -> None:
         if part in ALL:
             results[part] = in_fresh_process(drop_in.measure, part, arguments.rounds)
             print(report.job_table({part: results[part]}), flush=True)
+        elif part == "language":
+            results[part] = language.measure(arguments.rounds)
+            print(report.language_tables(results[part]), flush=True)
         elif part == "image-peers":
             results[part] = in_fresh_process(image_peers.measure, arguments.rounds)
             print(report.row_of_times(results[part]), flush=True)

@@ -69,6 +69,23 @@ def row_of_times(by_loader: dict[str, float]) -> str:
     return table(list(by_loader), [[duration(seconds) for seconds in by_loader.values()]])
 
 
+def language_tables(result: dict[str, Any]) -> str:
+    rates, costs = result["rates"], result["costs"]
+    rows = [
+        [
+            peer,
+            *(f"{round(rate, -2):,.0f}" for rate in by_workers),
+            *(
+                f"**{times(max(by_workers) / max(rates[rival]))}**" * ("loaderpool" in peer)
+                for rival in ("litdata", "Grain")
+            ),
+        ]
+        for peer, by_workers in rates.items()
+    ]
+    header = ["Rows a second", "No workers", "1", "2", "Against litdata", "Against Grain"]
+    return f"{table(header, rows)}\n\n{table(list(costs), [list(costs.values())])}"
+
+
 def speed_table(speeds: dict[str, Any]) -> str:
     rows = []
     for name, result in speeds.items():
@@ -123,7 +140,8 @@ def cluster_tables(result: dict[str, Any]) -> dict[str, str]:
 
 def machine() -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "torchdata", "grain", "spdl-core"))
+    names = "numpy", "torch", "torchdata", "grain", "spdl-core", "litdata"
+    packages = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"Measured on {len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}, with Linux "
         f"{platform.release().split('-')[0]}, Python {platform.python_version()},\n{packages}."
@@ -191,6 +209,7 @@ def write(results: dict[str, Any]) -> None:
         "jobs": (job_table, jobs),
         "spellings": (spelling_table, all_of(SPELLINGS)),
         "overheads": (job_table, all_of(OVERHEADS)),
+        "language": (language_tables, results.get("language")),
         "image-peers": (row_of_times, results.get("image-peers")),
         "wait": (row_of_times, results.get("wait")),
         "speed": (speed_table, speeds),

@@ -124,6 +124,8 @@ class Engine(ABC):
         if not (checkpoint.goes_on and checkpoint.position.under_way):
             return LoaderPosition(checkpoint.following, 0)
         left = (source := self.plan(loader).source).batches_left(checkpoint)
+        if left == 0:
+            return LoaderPosition(checkpoint.epoch + 1, 0)
         done = checkpoint.position.batches if left is None else max(source.batch_count() - left, 0)
         return LoaderPosition(checkpoint.epoch, done)
 

@@ -8,7 +8,9 @@ import numpy as np
 
 def documents(seed, count, longest, first=1):
     rng, tokens = random.Random(seed), itertools.count(first)
-    return [list(itertools.islice(tokens, rng.choice([0, *rng.choices(range(longest + 1), k=5)]))) for _ in range(count)]
+    return [
+        list(itertools.islice(tokens, rng.choice([0, *rng.choices(range(longest + 1), k=5)]))) for _ in range(count)
+    ]
 
 
 def pieces(row):

@@ -6,5 +6,5 @@
 """
 
 from .arrow import dtype_of, is_hub_table, settings_of
-from .mix import Mix, as_mix
+from .mix import Mix, as_mix, tell_dataset
 from .pack import Pack

@@ -86,6 +86,10 @@ def _measure(column: Any, lengths: Any, compares: bool) -> None:
                 part[np.diff(np.searchsorted(nulls, offsets)) > 0] = _FLAWED
 
 
+def _describe(table: Any) -> Any:
+    return id(table._data), id(table._indices), settings_of(table)
+
+
 class _Rows:
     """pyarrow's own table or array as a dataset."""
 
@@ -104,7 +108,8 @@ class _ArrowDocuments(Documents):
 
     def __init__(self, dataset: Any, columns: dict[str, Any], table: Any) -> None:
         self.dataset, self._columns, self._table = dataset, columns, table
-        self._indices, self._as_found = None if table is None else table._indices, self._describe()
+        self._indices: Any = None if table is None else table._indices
+        self._as_found: Any = None if table is None else _describe(table)
         stored: dict[str, Any] = {key: dtype_of(column.type) for key, column in columns.items()}
         self.dtypes = {key: widened(dtype) for key, dtype in stored.items()}
         self._chunks = [Chunks(partial(_open, each), _sizes(each), stored[key], ()) for key, each in columns.items()]
@@ -115,11 +120,8 @@ class _ArrowDocuments(Documents):
 
     runs_no_code = True
 
-    def _describe(self) -> Any:
-        return None if (table := self._table) is None else (id(table._data), id(table._indices), settings_of(table))
-
-    def are_current(self) -> bool:
-        return bool(self._describe() == self._as_found)
+    def have_changed(self) -> bool:
+        return self._table is not None and _describe(self._table) != self._as_found
 
     def lengths(self, given: Any) -> Any:
         lengths = np.empty(len(next(iter(self._columns.values()))), np.int64)

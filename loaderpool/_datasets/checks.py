@@ -1,6 +1,5 @@
-"""What `Pack` and `Mix` both ask of a dataset, and of an index."""
+"""What `Pack` and `Mix` both ask of a dataset."""
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,10 +16,3 @@ def length_of(name: str, dataset: Any) -> int:
     if has_names or (package_of(kind.__module__) == "pandas" and dataset.ndim == 2):
         raise TypeError(f"{name} is a {kind.__name__}, which is indexed by name. Give it one split, or one column")
     return len(dataset)
-
-
-def place_of(index: Any, dataset: Any) -> int:
-    place, size = operator.index(index), len(dataset)
-    if not -size <= place < size:
-        raise IndexError(f"index {place} is out of range for a {type(dataset).__name__} of length {size}")
-    return place % size

@@ -85,9 +85,9 @@ class Documents:
         """Whether reading them runs none of the user's."""
         return type(self.dataset) in (list, tuple, np.ndarray, np.memmap)
 
-    def are_current(self) -> bool:
-        """Whether this is still the way to read the dataset."""
-        return True
+    def have_changed(self) -> bool:
+        """Whether this is no longer the way to read the dataset."""
+        return False
 
     def lengths(self, given: Any) -> Any:
         """A new array of int64. `given` is one that the user vouches for, or None."""

@@ -1,5 +1,7 @@
 """`Mix`: several datasets in proportion."""
 
+import operator
+import threading
 from collections.abc import Mapping, Sequence, ValuesView
 from ctypes import c_int64
 from itertools import zip_longest
@@ -9,10 +11,27 @@ from loaderpool._native.mixing import Schedule
 from loaderpool._options import whole_number
 from loaderpool._random import generators
 
-from .checks import length_of, place_of
+from .checks import length_of
 from .weights import phases_of
 
 Recipe = dict[str, Any]  # all that decides a mixture's draws, as a state keeps it
+
+
+class _Telling(threading.local):
+    is_under_way = False
+
+
+_telling = _Telling()
+
+
+def tell_dataset(dataset: Any, epoch: int) -> None:
+    """A loader's own call of `set_epoch`, which no Mix that it reaches is to take for the user's."""
+    if callable(getattr(dataset, "set_epoch", None)):
+        try:
+            _telling.is_under_way = True
+            dataset.set_epoch(epoch)
+        finally:
+            _telling.is_under_way = False
 
 
 class Mix:
@@ -65,19 +84,13 @@ class Mix:
     def epoch(self, epoch: int) -> None:
         if ((epoch := whole_number("epoch", epoch)) + 1) * self._size >= 2**63:
             raise ValueError(f"Epoch {epoch} of {self._size} draws is past a Mix's limit of 2**63 draws in all")
-        self._epoch.value, self._asked = epoch, (self._asked[0] + 1, epoch)
+        self._epoch.value = epoch
+        if not _telling.is_under_way:
+            self._asked = self._asked[0] + 1, epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Says which epoch comes next. loaderpool's loaders call it themselves, and follow a call of yours."""
         self.epoch = epoch
-
-    def _follow(self, epoch: int) -> None:
-        """A loader's own call, which no other loader is to take for the user's."""
-        asked = self._asked
-        try:
-            self.set_epoch(epoch)
-        finally:
-            self._asked = asked
 
     def _first_draw(self) -> int:
         """Of the pass that this thread is loading for. So it holds inside other datasets, and with several loaders."""
@@ -89,7 +102,9 @@ class Mix:
         return self._size
 
     def __getitem__(self, index: Any) -> Any:
-        return self._draw(self._first_draw() + place_of(index, self))
+        if not -(size := self._size) <= (index := operator.index(index)) < size:
+            raise IndexError(f"index {index} is out of range for a Mix of length {size}")
+        return self._draw(self._first_draw() + index % size)
 
     def _draw(self, number: int) -> Any:
         source, index = self._schedule.at(number)

@@ -7,11 +7,11 @@ import numpy as np
 
 from loaderpool._errors import show
 from loaderpool._native.best_fit import best_fit
-from loaderpool._native.pieces import Pieces
+from loaderpool._native.pieces import Packer
 from loaderpool._options import flag, whole_number
 
 from .arrow import documents_of
-from .checks import length_of, place_of
+from .checks import length_of
 from .documents import Documents, exactly
 from .mix import as_mix
 
@@ -87,7 +87,7 @@ class Pack:
         split: bool = True,
         pad: float | Mapping[str, float] = 0,
     ) -> None:
-        self._length, split = whole_number("length", length, 1, _LONGEST_ROW), flag("split", split)
+        length, split = whole_number("length", length, 1, _LONGEST_ROW), flag("split", split)
         if as_mix(dataset):
             raise TypeError("dataset can't be a Mix, whose documents change with the epoch. Pack each source, then mix")
         count = length_of("dataset", dataset)
@@ -97,41 +97,28 @@ class Pack:
         if POSITIONS in documents.dtypes:
             raise ValueError(f"The documents have {POSITIONS}, which Pack makes itself. Leave that field out")
         sizes = documents.lengths(given)
-        self._dtypes = documents.dtypes | {POSITIONS: np.dtype(np.int64)}
-        self._paddings = _paddings(pad, documents.dtypes) if sizes.any() else []
-        layout: Any = (None, None) if split or not sizes.any() else _fit_whole(sizes, self._length)
-        self._order, self._firsts = layout
-        self._ends = np.cumsum(sizes, out=sizes)
-        tokens = int(self._ends[-1]) if count else 0
-        self._size = -(-tokens // self._length) if self._firsts is None else len(self._firsts) - 1
+        paddings = _paddings(pad, documents.dtypes) if sizes.any() else []
+        order, firsts = (None, None) if split or not sizes.any() else _fit_whole(sizes, length)
+        dtypes = documents.dtypes | {POSITIONS: np.dtype(np.int64)}
+        self._packer = Packer(length, np.cumsum(sizes, out=sizes), order, firsts, dtypes, paddings)
 
     def __len__(self) -> int:
-        return self._size
+        return self._packer.size
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        row = {key: np.empty(self._length, dtype) for key, dtype in self._dtypes.items()}
-        self._write([index], [0], list(row.values()))
-        return row
+        return self._packer.row(self._read(), index)
 
     def _read(self) -> Documents:
-        if (documents := self._documents) is None or not documents.are_current():
-            documents = documents_of(self.dataset)
-            if [*documents.dtypes, POSITIONS] != [*self._dtypes]:
+        if (documents := self._documents) is None or documents.have_changed():
+            documents, dtypes = documents_of(self.dataset), self._packer.dtypes
+            if [*documents.dtypes, POSITIONS] != [*dtypes]:
                 raise ValueError(f"The fields of Pack's dataset have changed to {show([*documents.dtypes])}")
-            self._documents, documents.dtypes = documents, {key: self._dtypes[key] for key in documents.dtypes}
+            documents.dtypes = {key: dtypes[key] for key in documents.dtypes}
+            self._documents = documents
         return documents
-
-    def _write(self, rows: list[Any], slots: list[int], targets: list[Any]) -> None:
-        """Puts each row into its slot of the targets, which are in the order of a row's keys."""
-        rows = [row if type(row) is int and 0 <= row < self._size else place_of(row, self) for row in rows]
-        pieces = Pieces(rows, slots, self._length, self._ends, self._order, self._firsts)
-        self._read().copy(pieces, targets[:-1])
-        pieces.number(targets[-1])
-        for target, padding in zip(targets, self._paddings):
-            pieces.pad(target, padding)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_documents": None}
 
     def __repr__(self) -> str:
-        return f"<Pack of {self._size} rows of {self._length} tokens, from {len(self._ends)} documents>"
+        return f"<Pack of {len(self)} rows of {self._packer.length} tokens>"

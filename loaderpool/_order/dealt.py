@@ -41,6 +41,10 @@ def layout_of(source: Source, size: int, regroups: bool) -> Layout:
     return Layout(size, (regroups and options.batch_size) or 1, options.drop_last, *shard)
 
 
+def unit_of(source: Source, regroups: bool) -> str:
+    return "batches" if source.inputs.batched and not regroups else "samples"
+
+
 def dealt_at(position: Position, regroups: bool) -> tuple[int, int]:
     return position.dealt or (position.mark.batches, position.mark.place if regroups else position.mark.batches)
 
@@ -53,7 +57,7 @@ class DealtOrder(NumberedOrder):
         self._whole, self._regroups, self.anew = whole, regroups, whole.anew
         self._held: deque[_Held] = deque()
         self._has_logged = False
-        self._what = "batches" if source.inputs.batched and not regroups else "samples"
+        self._what = unit_of(source, regroups)
         # Its size is the places that have been read.
         self._layout = layout_of(source, position.mark.place if regroups else position.mark.batches, regroups)
         self._step = self._layout.batch_size * self._layout.world

@@ -24,11 +24,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from loaderpool._datasets import as_mix
+from loaderpool._datasets import as_mix, tell_dataset
 from loaderpool._marks import stateful
 
 from .checkpoint import Checkpoint
-from .sampler_chain import SamplerChain, SamplerEpoch, tell_epoch
+from .sampler_chain import SamplerChain, SamplerEpoch
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +64,9 @@ class EpochCounter:
 
     def set_epoch(self, samplers: SamplerChain, dataset: Any, epoch: int) -> None:
         samplers.tell(epoch)
-        if (mix := samplers.mix) is None:
-            tell_epoch(dataset, epoch)
-        else:
-            mix._follow(epoch)
-            self._mix_asked = mix._asked[0]
+        tell_dataset(dataset, epoch)
+        if samplers.mix is not None:
+            self._mix_asked = samplers.mix._asked[0]
         self._told = epoch
         self.name(samplers, epoch, tell_workers=True)
 
@@ -113,7 +111,7 @@ class EpochCounter:
         if samplers.mix is not None:
             self._mix_asked, told = samplers.mix._asked[0], None
         elif told is not None:
-            tell_epoch(dataset, told)
+            tell_dataset(dataset, told)
         self._told = told if told is not None or not samplers.hides_epoch else epoch
         self.last_whole = loaded.sampler_epoch if position.finished else None
         self.unused = loaded.epoch + (position.finished or position.under_way)

@@ -73,8 +73,8 @@ class FeedSource(Source):
             return ""
         return (
             "This Feed can't resume in mid-epoch: what its source returns has no state_dict() and load_state_dict(), "
-            f"and it can't be read a second time. Give it those, or call set_epoch({saved.epoch}) instead of loading "
-            "the state."
+            "or has a shuffle buffer that those leave out, and it can't be read a second time. Give it those, or call "
+            f"set_epoch({saved.epoch}) instead of loading the state."
         )
 
     def open(self, opening: Opening) -> EpochOrder:

@@ -11,7 +11,7 @@ from loaderpool._random import KeyedSeeds
 from .checkpoint import Checkpoint
 from .numbered import Drawn, FinishedOrder, NumberedOrder
 from .shuffle import KeyedSampler, Layout, log_left_out
-from .source import EpochOrder, Inputs, Opening, Source, length
+from .source import EpochOrder, Inputs, LogMaker, Opening, Source, length
 
 
 class KeyedSource(Source):
@@ -47,6 +47,11 @@ class KeyedSource(Source):
         sizes = ["size"] * (saved.identity.grown_to != self.size())
         return sizes + ["batch_size", "drop_last"] * bool(saved.position.ahead)
 
+    def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
+        if saved.goes_on:
+            log_left_out(self._layout(saved).left_out(saved.position.mark.place), "samples", self.world_size)
+        return saved
+
     def batches_left(self, saved: Checkpoint) -> int | None:
         return None if saved.position.ahead else self._layout(saved).steps(saved.position.mark.place)
 
@@ -66,8 +71,8 @@ class KeyedSource(Source):
         if opening.position.finished:
             return FinishedOrder(opening.position)
         layout = self._layout(opening.resumed)
-        if layout.world > 1:
-            log_left_out(layout.left_out(opening.position.mark.place), "samples", layout.world)
+        if layout.world > 1 and not opening.position.under_way:
+            layout.check()
         return _KeyedOrder(self.inputs, layout, opening)
 
 

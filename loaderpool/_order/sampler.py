@@ -8,11 +8,12 @@ from loaderpool._protocol import Role
 from loaderpool._random import KeyedSeeds
 
 from .checkpoint import Checkpoint, Position
-from .dealt import DealtOrder, dealt_at, layout_of
+from .dealt import DealtOrder, dealt_at, layout_of, unit_of
 from .numbered import FinishedOrder
 from .rng_log import get_generators, set_generators
 from .sampler_cursor import SamplerCursor
 from .sampler_order import SamplerOrder, UndoingOrder
+from .shuffle import log_left_out
 from .source import EpochOrder, Inputs, LogMaker, Opening, Source, length
 
 _UNREPEATABLE = (
@@ -61,6 +62,9 @@ class SamplerSource(Source):
         return ["size", "batch_size", "drop_last", "world_size", *["sampler_size"] * (saved.identity.rank == self.rank)]
 
     def accept(self, saved: Checkpoint, make_log: LogMaker) -> Checkpoint:
+        if saved.goes_on and self.batches_left(saved) == 0:  # the loop may now go straight to the next epoch
+            left = len(self.inputs.sampler) - dealt_at(saved.position, self._regroups)[1]
+            log_left_out(0 if self.options.drop_last else left, unit_of(self, self._regroups), self.world_size)
         if saved.identity.rank == self.rank:
             return saved
         position, start = saved.position, saved.position.mark.anchor.start

@@ -61,6 +61,11 @@ class SamplerChain(list[Any]):
         return next((rank for sampler in self if (rank := framework().rank_in(sampler)) is not None), None)
 
     @property
+    def deals_mix(self) -> bool:
+        """Then only a whole pass or a set_epoch moves the epoch on, or one rank's look at a batch would part them."""
+        return self.mix is not None and self.rank is not None and self.epoch is not None and not self.keyed
+
+    @property
     def only_draws(self) -> bool:
         """Whether they are known to give each rank whatever it draws for itself."""
         return all(type(sampler) is Batches or framework().only_draws(sampler) for sampler in self)

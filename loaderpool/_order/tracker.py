@@ -17,6 +17,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from loaderpool._compat import Known
+from loaderpool._datasets import tell_dataset
 from loaderpool._errors import WarnOnce, warn
 from loaderpool._marks import Anchor, Mark, stateful
 from loaderpool._protocol import EpochStart
@@ -118,6 +119,8 @@ class Tracker:
             self.counter.last_whole = self._current.sampler_epoch
         if self._current and self._current.order.moved_sampler_epoch:
             self.counter.accept(samplers)
+        if self._current and samplers.deals_mix and self.counter.next.loaded is None:
+            self.counter.unused = self._current.upcoming.epoch + self._current.order.finished
         return self.counter.upcoming(samplers)
 
     @contextmanager
@@ -129,6 +132,8 @@ class Tracker:
         samplers, counter, current = source.samplers, self.counter, self._current
         if loaded := self.upcoming(samplers).loaded:
             randomness = randomness.after(loaded)
+        if current and samplers.deals_mix and counter.next is current.left_next:
+            counter.next = Upcoming(counter.unused)
         with counter.opening(samplers) as upcoming:
             previous = current.order if current and not loaded else None
             if previous is not None:
@@ -142,7 +147,7 @@ class Tracker:
                     source.leave_at(loaded, partial(randomness.log, source))
             samplers.enter(upcoming.epoch)
             if samplers.mix is not None:
-                samplers.mix._follow(upcoming.epoch)
+                tell_dataset(samplers.mix, upcoming.epoch)
             size = upcoming.resumed.identity.size if upcoming.resumed else source.size()
             sampler_epoch, dataset_epoch = counter.sampler_epoch(samplers), counter.dataset_epoch(source.dataset)
 

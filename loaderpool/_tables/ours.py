@@ -8,6 +8,7 @@ import numpy as np
 from loaderpool._batch import Arrays
 from loaderpool._compat import TableOf
 from loaderpool._datasets import Mix, Pack
+from loaderpool._native.rows import Irregular, within
 from loaderpool._native.tables import Columns, Routed, Written
 
 from .trace import Declined
@@ -31,9 +32,15 @@ def table_of(dataset: Any, inner: Inner) -> TableOf | None:
 def _packed(pack: Pack) -> TableOf:
     if not pack._read().runs_no_code:
         raise Declined(f"Pack reads each document through {type(pack.dataset).__name__}.__getitem__")
-    models = [np.empty((1, pack._length), dtype) for dtype in pack._dtypes.values()]
-    table = Written(lambda: models if pack._read().runs_no_code else (), pack._write)
-    return TableOf(table, tuple((key, None) for key in pack._dtypes), "a Pack")
+    packer = pack._packer
+    models = [np.empty((1, packer.length), dtype) for dtype in packer.dtypes.values()]
+
+    def write(rows: list[int], slots: list[int], leaves: list[Any]) -> None:
+        if not (documents := pack._read()).runs_no_code:
+            raise Irregular("the table of a Pack has been given a transform")
+        packer.write(documents, rows, slots, leaves)
+
+    return TableOf(Written(models.copy, write), tuple((key, None) for key in packer.dtypes), "a Pack")
 
 
 def _mixed(mix: Mix, inner: Inner, is_outermost: bool) -> TableOf:
@@ -48,8 +55,9 @@ def _mixed(mix: Mix, inner: Inner, is_outermost: bool) -> TableOf:
         raise Declined("The datasets of a Mix differ in their fields, or in the order of those")
 
     def route(draws: Any) -> Any:
-        if mix.datasets is not datasets or (is_outermost and draws.view(np.uint64).max() >= len(mix)):
+        if mix.datasets is not datasets:
             return None
+        draws[:] = within(draws, len(mix), True) if is_outermost else draws
         return mix._schedule.route(draws, mix._first_draw() if is_outermost else 0)
 
     return TableOf(Routed(route, [each and each.table for each in found]), first.form, "a Mix")

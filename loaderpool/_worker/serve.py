@@ -9,7 +9,7 @@ from typing import Any
 
 from loaderpool._batch import PackedError, SlabAllocator, decode, encode
 from loaderpool._compat import framework, load_framework, watch_import
-from loaderpool._datasets import as_mix
+from loaderpool._datasets import as_mix, tell_dataset
 from loaderpool._errors import add_note
 from loaderpool._native import process
 from loaderpool._native.board import Abandoned, Board
@@ -98,11 +98,9 @@ class Worker:
         elif start.handoff is not None:
             load_rng(fetcher, start.handoff)
         else:
-            if start.dataset_epoch is not None:
+            if (epoch := start.epoch if as_mix(self._spec.dataset) else start.dataset_epoch) is not None:
                 with fetcher.around_set_epoch():
-                    self._spec.dataset.set_epoch(start.dataset_epoch)
-            if (mix := as_mix(self._spec.dataset)) is not None:
-                mix._follow(start.epoch)
+                    tell_dataset(self._spec.dataset, epoch)
             generators.scope.source, generators.any_thread = fetcher.rng, fetcher.worker_rng
             type(generators.scope).fetcher = generators.scope.fetcher = fetcher
             fetcher.begin(start)

@@ -4,7 +4,6 @@ import functools
 from typing import Any, TypeVar
 
 import torch.utils.data
-from torch.utils.data import RandomSampler, SequentialSampler
 
 from loaderpool._compat import Known
 from loaderpool._errors import warn
@@ -13,18 +12,10 @@ from loaderpool._options import Options
 from . import _accelerate, _private
 from ._engine import MORE_OPTIONS
 from ._loader import BYPASSED, DataLoader, arguments_of
+from ._samplers import shuffle_of
 
 _Loader = TypeVar("_Loader", bound=torch.utils.data.DataLoader[Any])
 _PLAIN = torch.utils.data.DataLoader, DataLoader
-
-
-def _shuffle_of(sampler: Any, dataset: Any) -> bool | None:
-    """The `shuffle` argument that gives such a sampler, if any does."""
-    if type(sampler) not in (RandomSampler, SequentialSampler) or sampler.data_source is not dataset:
-        return None
-    if type(sampler) is RandomSampler and (sampler.replacement or sampler.num_samples != len(dataset)):
-        return None
-    return type(sampler) is RandomSampler
 
 
 def _state_with(loader: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +23,7 @@ def _state_with(loader: Any, options: dict[str, Any]) -> dict[str, Any]:
     arguments = arguments_of(loader)
     if options.get("seed") is not None:
         arguments["generator"] = None
-        if (shuffle := _shuffle_of(arguments.get("sampler"), loader.dataset)) is not None:
+        if (shuffle := shuffle_of(arguments.get("sampler"), loader.dataset)) is not None:
             arguments.update(shuffle=shuffle, sampler=None)
     theirs = {*Options.names(ours=True), *MORE_OPTIONS} & vars(loader).keys() - options.keys()
     ours = vars(DataLoader(loader.dataset, **arguments | options))

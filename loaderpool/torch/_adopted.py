@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loaderpool._compat import Known
+from loaderpool._datasets import as_mix
 from loaderpool._engine import join_frameworks
 
 from ._loader import DataLoader
@@ -57,7 +58,7 @@ class Adopted(DataLoader[Any]):
     def _on_set_epoch(self, theirs: Any, wrapper: Any, epoch: int) -> None:
         """It calls this itself after `begin`, with a count of only the passes that ran to their end."""
         is_beginning, self._is_beginning = self._is_beginning, False
-        epoch += is_beginning and self._loaderpool.keyed and epoch == self._began_at
+        epoch += is_beginning and (self._loaderpool.keyed or bool(as_mix(self.dataset))) and epoch == self._began_at
         self._began_at = epoch if is_beginning else None
         theirs(wrapper, epoch)
         if is_beginning:

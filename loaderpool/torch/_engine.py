@@ -17,9 +17,14 @@ from loaderpool._pools import makes_processes
 from ._device import make_transfer, needs_pinning
 from ._pinning import pinning_for, pinning_stages
 from ._repeated_order import OrderWatch
+from ._samplers import shuffles
 from ._stock import ResumedTorchRng, StockRandomness
 
 MORE_OPTIONS = "shard", "device", "cluster"  # ours, beside those of Options
+_SHUFFLED_MIX = (
+    "This loader's sampler shuffles a Mix, which loses the order of its phases and laps within each epoch. Leave out "
+    "the shuffle, or use loaderpool.torch.DataLoader with a batch_size."
+)
 _SHUFFLES = {RandomSampler: "shuffled", SequentialSampler: "sequential"}
 
 
@@ -71,6 +76,8 @@ class TorchEngine(Engine):
             skip_batches=self.skip_batches,
             reads_for_all=self.reads_for_all,
         )
+        if plan.source.samplers.mix is not None and any(map(shuffles, plan.source.samplers)):
+            self.kept.warn_once(_SHUFFLED_MIX)
         if (device := self.device) is None:
             return plan
         make_stages = partial(pinning_for, device) if needs_pinning(device) else plan.make_stages

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loaderpool._compat import Known
+from loaderpool._datasets import as_mix
 from loaderpool._errors import raise_if_from_handler, warn
 from loaderpool._order import Checkpoint, one_batch_back
 
@@ -178,6 +179,10 @@ def _start_epoch(theirs: Any, epoch_loop: Any, fetcher: Any) -> None:
         for loader in loaders:  # one that cycles has used more epochs than Lightning has told its sampler of
             loader._loaderpool.tracker.counter.keep_ahead(loader._loaderpool.samplers(loader))
     record, run.record, run.trail, run.epoch = run.record, None, {}, loop.epoch_progress.current.processed
+    for loader in loaders:  # one that was built anew for this epoch would start its Mix over
+        engine = loader._loaderpool
+        if record is None and as_mix(loader.dataset) and engine.tracker.counter.unused < run.epoch:
+            engine.tracker.counter.follow(engine.samplers(loader), run.epoch)
     if record is None and not _waits(fetcher):
         return theirs(epoch_loop, fetcher)  # type: ignore[no-any-return]
     if record is not None and run.continues:  # after Lightning has told the samplers its epoch

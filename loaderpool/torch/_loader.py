@@ -21,6 +21,7 @@ from . import _private
 from ._device import check_device
 from ._engine import TorchEngine
 from ._iterator import TorchIterator, pass_on_workers
+from ._samplers import unshuffled
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -127,8 +128,8 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
             raise TypeError(f"generator should be a torch.Generator, but got a {type(generator).__name__}")
         if generator is not None and seed is not None:
             raise ValueError("seed option is mutually exclusive with generator: the seed decides every draw")
-        if as_mix(dataset) and sampler is None and batch_sampler is None:
-            shuffle = False
+        if as_mix(dataset) and batch_sampler is None and not (shuffle and sampler is not None):
+            shuffle, sampler = False, unshuffled(sampler, dataset)
         engine = TorchEngine(indexed, keyed=seed is not None)
         if shard is not None:
             if isinstance(sampler, KeyedSampler) and divides(

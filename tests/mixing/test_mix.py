@@ -149,6 +149,15 @@ def test_the_users_set_epoch_counts(options):
         assert flat(loader) == expected[5:10]
 
 
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_it_goes_on_after_a_wrapper_has_passed_on_the_loaders_epoch(options):
+    wrapper = Wrapper(Mix(sources(50), [1], 5))
+    wrapper.set_epoch = wrapper.inner.set_epoch
+    with Loader(wrapper, 5, **options) as loader:
+        loader.set_epoch(1)
+        assert flat(loader) + flat(loader) == draws(Mix(sources(50), [1], 5), 3)[5:]
+
+
 def test_two_loaders_share_one_mix():
     mix = Mix([np.arange(50)], [1], 6)
     first, second = Loader(mix, 2), Loader(mix, 2)
@@ -171,7 +180,7 @@ def test_no_token_is_lost_or_repeated_over_any_change_of_workers_and_ranks():
             loaders = [Loader(mix(), size, seed=0, shard=(n, count), num_workers=n % 2) for n in range(count)]
             for loader in loaders:
                 loader.load_state_dict(state)
-            if len(loaders[0]) == loaders[0].position.batches:  # fewer rows are left than ranks
+            if 0 < -len(seen) % 48 < count:  # those would be left out
                 continue
             for step in zip(*(list(itertools.islice(loader, steps)) for loader in loaders), strict=True):
                 seen += [dict(zip(batch, row)) for batch in step for row in zip(*batch.values())]

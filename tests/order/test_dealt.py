@@ -88,11 +88,11 @@ def test_any_number_of_ranks_goes_on_from_any_step(name, caplog):
             seen, is_over = [], False
             while not is_over:
                 count, steps = rng.randint(1, 4), rng.randint(1, 2)
+                caplog.clear()
                 loaders = ranks(count, arguments, num_workers=int(trial == 0))
                 for loader in loaders:
                     loader.load_state_dict(state)
                     loader.set_epoch(epoch)
-                caplog.clear()
                 seen += (taken := in_step(loaders, steps))
                 state = json.loads(json.dumps(rng.choice(loaders).state_dict()))
                 is_over = not taken or loaders[0].position.epoch > epoch
@@ -189,3 +189,12 @@ def test_the_position_is_where_a_progress_bar_starts(sampler):
         assert later.position.batches == done == len(later) - len(list(later))
     first.set_epoch(5)
     assert first.position == (5, 0)
+
+
+@pytest.mark.parametrize("sampler", [None, range(40)])
+def test_the_position_moves_on_if_no_step_is_left(sampler, caplog):
+    arguments = {"dataset": range(40), "sampler": sampler, "batch_size": 2}.copy
+    in_step(first := ranks(2, arguments), 9)
+    (later := ranks(5, arguments)[0]).load_state_dict(first[0].state_dict())
+    assert later.position == (1, 0) and "last 4 samples are left out" in caplog.text
+    assert len(list(later)) == 4 and later.position == (2, 0)

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from launching import ROOT, snippets
+from launching import LOOPBACK, ROOT, snippets
 
 
 def example(name):
@@ -49,3 +49,11 @@ def test_links_in_the_docs_lead_somewhere():
 @pytest.mark.slow
 def test_a_short_soak(run):
     assert "no fault" in run((ROOT / "bench" / "soak.py").read_text(), "--iterators", 200)
+
+
+@pytest.mark.slow
+def test_a_language_model_goes_on_with_another_number_of_ranks(run):
+    output = run(example("language_model.py"), env=LOOPBACK)
+    assert "killed in step 17\nstep 20 on 3 ranks" in output and "all 480 rows, each once" in output
+    losses = [float(loss) for loss in re.findall(r"loss (.*)", output)]
+    assert losses[-1] < losses[0] / 2

@@ -10,7 +10,8 @@ from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy
 
 from loaderpool._native.chunks cimport Chunks
-from loaderpool._native.rows cimport words_of
+
+import operator
 
 import numpy as np
 
@@ -29,7 +30,7 @@ cdef extern from * nogil:
 
 cnp.import_array()
 
-cdef object memmap = np.memmap
+cdef object memmap = np.memmap, empty = np.empty
 
 cdef enum:
     PADDING = -1
@@ -61,29 +62,11 @@ cdef bint copy(cnp.ndarray target, int64_t to, cnp.ndarray values, int64_t start
 
 @cython.final
 cdef class Pieces:
-    """Those of some `rows` of `length` tokens, each of which goes to its slot. Empty documents have pieces too.
-
-    `ends` has the running total of the documents' lengths. Without `order`, the rows cut their concatenation.
-    With it, a row has the documents `order[firsts[row] : firsts[row + 1]]`.
-    """
+    """Those of some rows. Empty documents have pieces too, so that each is looked at once in an epoch."""
 
     cdef Piece *pieces
     cdef Py_ssize_t count, room
     cdef int64_t extent
-
-    def __cinit__(self, rows, slots, int64_t length, ends, order, firsts):
-        cdef Py_ssize_t documents = len(ends)
-        cdef const int64_t *totals = words_of(ends, documents)
-        cdef int64_t row, slot, used
-        for row, slot in zip(rows, slots):
-            if row < 0 or slot < 0 or length <= 0:
-                raise ValueError("a row, its slot and its length can't be negative")
-            if order is None:
-                used = self.cut(totals, documents, row * length, length, slot * length)
-            else:
-                used = self.join(totals, documents, order[firsts[row] : firsts[row + 1]], slot * length)
-            if used < length:
-                self.add(PADDING, 0, 0, length - used, slot * length + used)
 
     def __dealloc__(self):
         free(self.pieces)
@@ -101,8 +84,8 @@ cdef class Pieces:
         self.count, self.extent = self.count + 1, max(self.extent, to + count)
         return 0
 
-    cdef int64_t cut(self, const int64_t *ends, Py_ssize_t documents, int64_t at, int64_t length, int64_t to) except -1:
-        cdef Py_ssize_t middle, document = 0, high = documents if at else 0
+    cdef int64_t cut(self, const int64_t[::1] ends, int64_t at, int64_t length, int64_t to) except -1:
+        cdef Py_ssize_t middle, documents = ends.shape[0], document = 0, high = documents if at else 0
         cdef int64_t begin, count, used = 0
         while document < high:
             middle = (document + high) // 2
@@ -114,15 +97,12 @@ cdef class Pieces:
             document, used = document + 1, used + count
         return used
 
-    cdef int64_t join(self, const int64_t *ends, Py_ssize_t documents, chosen, int64_t to) except -1:
-        cdef Py_ssize_t i, count = len(chosen)
-        cdef const int64_t *numbers = words_of(chosen, count)
+    cdef int64_t join(self, const int64_t[::1] ends, const int64_t[::1] chosen, int64_t to) except -1:
+        cdef Py_ssize_t i
         cdef int64_t length, used = 0
-        for i in range(count):
-            if not 0 <= numbers[i] < documents:
-                raise IndexError(numbers[i])
-            length = ends[numbers[i]] - (ends[numbers[i] - 1] if numbers[i] else 0)
-            self.add(numbers[i], length, 0, length, to + used)
+        for i in range(chosen.shape[0]):
+            length = ends[chosen[i]] - (ends[chosen[i] - 1] if chosen[i] else 0)
+            self.add(chosen[i], length, 0, length, to + used)
             used += length
         return used
 
@@ -133,7 +113,7 @@ cdef class Pieces:
             raise ValueError("a target must hold numbers")
         return <char *>cnp.PyArray_DATA(target)
 
-    def number(self, cnp.ndarray target not None):
+    cdef int number(self, cnp.ndarray target) except -1:
         """Each token's position in its piece."""
         cdef int64_t *positions = <int64_t *>self.memory_of(target)
         cdef Py_ssize_t i
@@ -141,12 +121,14 @@ cdef class Pieces:
             raise ValueError("positions are int64")
         for i in range(self.count):
             count_up(positions + self.pieces[i].to, self.pieces[i].count)
+        return 0
 
-    def pad(self, target, value):
+    cdef int pad(self, target, value) except -1:
         cdef Py_ssize_t i
         for i in range(self.count):
             if self.pieces[i].document == PADDING:
                 target.reshape(-1)[self.pieces[i].to : self.pieces[i].to + self.pieces[i].count] = value
+        return 0
 
     def copy_column(self, Chunks column not None, Chunks mapping, cnp.ndarray target not None):
         """From a column of lists. `mapping`, unless it is None, has each document's row in it."""
@@ -198,6 +180,59 @@ cdef bint copy_plain(const Piece *piece, document, tuple keys, list targets) exc
         if not copy(targets[i], piece.to, values, piece.start, piece.count):
             return False
     return True
+
+
+@cython.final
+cdef class Packer:
+    """Makes rows of `length` tokens. `ends` has the running total of the documents' lengths.
+
+    Without `order`, the rows cut their concatenation. With it, a row has those in `order[firsts[row]:firsts[row + 1]]`.
+    `dtypes` has the fields, and last the positions. `paddings` has a number for each field.
+    """
+
+    cdef readonly int64_t length, size
+    cdef readonly dict dtypes
+    cdef const int64_t[::1] ends, order, firsts
+    cdef list paddings
+    cdef tuple arguments
+
+    def __cinit__(self, int64_t length, ends, order, firsts, dict dtypes not None, list paddings not None):
+        if length <= 0:
+            raise ValueError("a row needs a length")
+        self.length, self.ends, self.order, self.firsts = length, ends, order, firsts
+        self.dtypes, self.paddings, self.arguments = dtypes, paddings, (length, ends, order, firsts, dtypes, paddings)
+        self.size = (sum(ends[-1:].tolist()) + length - 1) // length if order is None else len(firsts) - 1
+
+    def __reduce__(self):
+        return Packer, self.arguments
+
+    def row(self, documents, index):
+        cdef dict row = {}
+        for key, dtype in self.dtypes.items():
+            row[key] = empty(self.length, dtype)
+        self.write(documents, [index], [0], list(row.values()))
+        return row
+
+    cpdef write(self, documents, list rows, list slots, list targets):
+        """Puts each row into its slot of the targets. `documents.copy(pieces, targets)` brings the tokens."""
+        cdef Pieces pieces = Pieces.__new__(Pieces)
+        cdef int64_t row, to, used
+        cdef Py_ssize_t i
+        for i in range(len(rows)):
+            index = rows[i] if type(rows[i]) is int else operator.index(rows[i])
+            if not -self.size <= index < self.size:
+                raise IndexError(f"index {index} is out of range for a Pack of length {self.size}")
+            row, to = <int64_t>index % self.size, slots[i] * self.length
+            if self.order is None:
+                used = pieces.cut(self.ends, row * self.length, self.length, to)
+            else:
+                used = pieces.join(self.ends, self.order[self.firsts[row] : self.firsts[row + 1]], to)
+            if used < self.length:
+                pieces.add(PADDING, 0, 0, self.length - used, to + used)
+        documents.copy(pieces, targets[:-1])
+        pieces.number(targets[-1])
+        for i in range(len(self.paddings)):
+            pieces.pad(targets[i], self.paddings[i])
 
 
 def measure(dataset, int64_t[::1] lengths, int64_t first, bint are_bare, length_of):
