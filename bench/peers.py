@@ -17,7 +17,7 @@ Epoch = Callable[[], Iterable[Any]]
 
 
 class Endless:
-    """Epochs cut from one iterator, which goes on prefetching between them."""
+    """Epochs cut from one iterator, which goes on prefetching between them. So they pay no start."""
 
     def __init__(self, iterator: Iterator[Any], work: Workload) -> None:
         self._iterator, self._work = iterator, work

@@ -1,4 +1,8 @@
-"""Times one workload on every peer, turn about, after checking that they all deliver the same data."""
+"""Times one workload on every peer, turn about, after checking that they all deliver the same data.
+
+For JPEG that is the same labels and shapes. With tiny batches most of the time is the loop's own, and
+`next(iter(loader))` is mostly the two forks. Our writes bypass the CPU's cache, so on images we may beat the limit.
+"""
 
 import itertools
 import statistics

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from loaderpool._errors import log, show
+from loaderpool._compat import Known
+from loaderpool._errors import log, raise_if_from_handler, show
 from loaderpool._native.pieces import Pieces, measure
 
 BARE = "input_ids"
@@ -44,12 +45,14 @@ def fields_of(number: int, document: Any) -> tuple[dict[Any, Any], int]:
 
 
 def _numbers(name: str, values: Any, start: int, stop: int) -> Any:
-    part = values[start:stop]
     try:
+        part = values[start:stop]
         array = np.frombuffer(part, np.uint8) if isinstance(part, bytes) else np.asarray(part)
-    except ValueError as error:
-        raise TypeError(f"{name} should be a 1-D sequence of numbers, but has {show(part)}.") from error
-    if array.dtype.kind not in "biuf" or array.ndim != 1:
+    except (TypeError, ValueError) as error:
+        raise_if_from_handler(error)
+        raise TypeError(f"{name} should be a 1-D sequence of numbers, but is {show(values)}.") from error
+    has_nulls = np.ma.is_masked(part) or (Known.ARROW.includes(part) and part.null_count)
+    if has_nulls or array.dtype.kind not in "biuf" or array.ndim != 1:
         raise TypeError(f"{name} should be a 1-D sequence of numbers, without nulls, but has {show(part)}.")
     return array
 
@@ -68,7 +71,7 @@ class Documents:
         self.dataset = dataset
         self.dtypes: dict[Any, np.dtype[Any]] = {BARE: np.dtype(np.int64)}
         self._keys: tuple[Any, ...] | None = None
-        self._first = len(dataset)
+        self._first = self._count = len(dataset)
         for number in range(len(dataset)):
             fields, length = fields_of(number, document := dataset[number])
             if length:
@@ -87,7 +90,7 @@ class Documents:
 
     def have_changed(self) -> bool:
         """Whether this is no longer the way to read the dataset."""
-        return False
+        return len(self.dataset) != self._count
 
     def lengths(self, given: Any) -> Any:
         """A new array of int64. `given` is one that the user vouches for, or None."""
@@ -97,10 +100,12 @@ class Documents:
                     self._first, self._length(self._first, self.dataset[self._first]), given[self._first]
                 )
             return given
+        if type(self.dataset) in (np.ndarray, np.memmap) and self.dataset.ndim == 2:
+            return np.full(len(self.dataset), self.dataset.shape[1], np.int64)
         lengths, due = np.zeros(count := len(self.dataset), np.int64), monotonic() + _LOG_EVERY
         log(logging.INFO, "Pack is reading %d documents for their lengths.", count)
         for start in range(self._first, count, _BLOCK):
-            measure(self.dataset, lengths[start : start + _BLOCK], start, self._keys is None, self._length)
+            measure(self.dataset, lengths[start : start + _BLOCK], start, self._keys, self._length)
             if monotonic() > due:
                 due, done = monotonic() + _LOG_EVERY, min(start + _BLOCK, count)
                 log(logging.WARNING, "Pack has read %d of %d documents. Pass lengths= to spare that.", done, count)

@@ -11,7 +11,7 @@ from loaderpool._native.mixing import Schedule
 from loaderpool._options import whole_number
 from loaderpool._random import generators
 
-from .checks import length_of
+from .checks import by_position
 from .weights import phases_of
 
 Recipe = dict[str, Any]  # all that decides a mixture's draws, as a state keeps it
@@ -61,8 +61,8 @@ class Mix:
     ) -> None:
         if not (isinstance(datasets, list | tuple | ValuesView) or hasattr(datasets, "__next__")):
             raise TypeError(f"datasets should be a list of datasets, but is a {type(datasets).__name__}")
-        self.datasets = tuple(datasets)
-        lengths = [length_of(f"datasets[{number}]", each) for number, each in enumerate(self.datasets)]
+        self.datasets = tuple(_source(f"datasets[{number}]", each) for number, each in enumerate(datasets))
+        self._lengths = lengths = list(map(len, self.datasets))
         self._size, seed = whole_number("size", size, 1), whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64
         phases, self._inner = phases_of(weights, lengths), [as_mix(each) for each in self.datasets]
         self._schedule = Schedule(phases, [0 if mix else length for mix, length in zip(self._inner, lengths)], seed)
@@ -84,12 +84,15 @@ class Mix:
     def epoch(self, epoch: int) -> None:
         if ((epoch := whole_number("epoch", epoch)) + 1) * self._size >= 2**63:
             raise ValueError(f"Epoch {epoch} of {self._size} draws is past a Mix's limit of 2**63 draws in all")
+        for number, (dataset, length) in enumerate(zip(self.datasets, self._lengths, strict=True)):
+            if len(dataset) != length:
+                raise ValueError(f"datasets[{number}] had {length} samples, and has {len(dataset)}. Make a new Mix")
         self._epoch.value = epoch
         if not _telling.is_under_way:
             self._asked = self._asked[0] + 1, epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Says which epoch comes next. loaderpool's loaders call it themselves, and follow a call of yours."""
+        """Says which `epoch` comes next. loaderpool's loaders call it themselves, and follow a call of yours."""
         self.epoch = epoch
 
     def _first_draw(self) -> int:
@@ -131,6 +134,12 @@ class Mix:
 
     def __repr__(self) -> str:
         return f"<Mix of {self._size} draws from {len(self.datasets)} datasets>"
+
+
+def _source(name: str, dataset: Any) -> Any:
+    if as_mix(dataset) and type(dataset).__getitem__ is not Mix.__getitem__:
+        raise TypeError(f"{name} is a Mix with a __getitem__ of its own, which would be bypassed. Wrap its sources")
+    return by_position(name, dataset)
 
 
 def _reached(recipe: Recipe, draws: int) -> list[tuple[int, dict[int, int]]]:

@@ -11,7 +11,7 @@ from loaderpool._native.pieces import Packer
 from loaderpool._options import flag, whole_number
 
 from .arrow import documents_of
-from .checks import length_of
+from .checks import by_position
 from .documents import Documents, exactly
 from .mix import as_mix
 
@@ -33,7 +33,7 @@ def _checked_lengths(lengths: Any, count: int) -> Any:
 
 
 def _paddings(pad: Any, dtypes: dict[Any, np.dtype[Any]]) -> list[Any]:
-    given = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(dtypes.keys() - {"labels"}, pad)
+    given = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(dtypes.keys() - {"labels", "attention_mask"}, pad)
     if unknown := [key for key in given if key not in dtypes]:
         raise ValueError(f"pad has the key {show(unknown[0])}, but the documents' fields are {show([*dtypes])}")
     paddings = []
@@ -73,7 +73,8 @@ class Pack:
         lengths: Each document's, to spare a pass over a dataset that isn't in Arrow. They are checked as rows are made.
         split: True cuts the documents' concatenation, and pads only the last row. False keeps them whole, by best fit
             with the longest first, so shuffle such rows.
-        pad: A number, or a dict of numbers by field, in which the default is 0. `labels` has -100 unless a dict says.
+        pad: A number, or a dict of numbers by field, in which the default is 0. Unless a dict says otherwise,
+            `labels` has -100 and `attention_mask` 0.
     """
 
     __module__ = "loaderpool"
@@ -90,9 +91,10 @@ class Pack:
         length, split = whole_number("length", length, 1, _LONGEST_ROW), flag("split", split)
         if as_mix(dataset):
             raise TypeError("dataset can't be a Mix, whose documents change with the epoch. Pack each source, then mix")
-        count = length_of("dataset", dataset)
+        self._dataset = by_position("dataset", dataset)
+        self._count = count = len(dataset)
         given = None if lengths is None else _checked_lengths(lengths, count)
-        self.dataset, documents = dataset, documents_of(dataset)
+        documents = documents_of(self._dataset)
         self._documents: Documents | None = documents
         if POSITIONS in documents.dtypes:
             raise ValueError(f"The documents have {POSITIONS}, which Pack makes itself. Leave that field out")
@@ -110,7 +112,11 @@ class Pack:
 
     def _read(self) -> Documents:
         if (documents := self._documents) is None or documents.have_changed():
-            documents, dtypes = documents_of(self.dataset), self._packer.dtypes
+            if len(self._dataset) != self._count:
+                raise ValueError(
+                    f"Pack's dataset had {self._count} documents, and has {len(self._dataset)}. Pack it anew"
+                )
+            documents, dtypes = documents_of(self._dataset), self._packer.dtypes
             if [*documents.dtypes, POSITIONS] != [*dtypes]:
                 raise ValueError(f"The fields of Pack's dataset have changed to {show([*documents.dtypes])}")
             documents.dtypes = {key: dtypes[key] for key in documents.dtypes}

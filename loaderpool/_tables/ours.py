@@ -31,7 +31,7 @@ def table_of(dataset: Any, inner: Inner) -> TableOf | None:
 
 def _packed(pack: Pack) -> TableOf:
     if not pack._read().runs_no_code:
-        raise Declined(f"Pack reads each document through {type(pack.dataset).__name__}.__getitem__")
+        raise Declined(f"Pack reads each document through {type(pack._dataset).__name__}.__getitem__")
     packer = pack._packer
     models = [np.empty((1, packer.length), dtype) for dtype in packer.dtypes.values()]
 

@@ -128,7 +128,7 @@ class RayPool(MessagePool):
                 replies.append(actor.link.death())
             elif isinstance(what, Counted):
                 assert what.answer is not None
-                replies.append(what.stand_in_for(self._read(actor, what.answer)))
+                replies.append(what.follow(self._read(actor, what.answer)))
             else:
                 replies.append(self._read(actor, what))
         if self._error is not None:  # each time, since a break may drop the reply

@@ -252,6 +252,7 @@ def test_what_has_had_no_draw_may_change():
         ({"datasets": [[1], []]}, r"datasets\[1\] is empty"),
         ({"datasets": [[1], iter([1])]}, r"datasets\[1\] should be a map-style"),
         ({"datasets": Pack([[1, 2]], 1)}, "datasets should be a list"),
+        ({"datasets": [[1], type("Own", (Mix,), {"__getitem__": id})([[1]], [1], 1)]}, "would be bypassed"),
         ({"size": 0}, "size should be"),
         ({"size": 2.5}, "size should be an integer"),
         ({"seed": None}, "seed should be an integer"),

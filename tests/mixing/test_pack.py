@@ -2,6 +2,7 @@ import logging
 import pickle
 import random
 import tracemalloc
+from collections import deque
 from itertools import chain
 
 import numpy as np
@@ -44,6 +45,7 @@ def test_a_row_is_what_the_manual_says():
         "position_ids": [0, 1, 2, 0, 1, 2],
     }
     assert [Pack(fields, 4, pad=pad)[-1]["labels"][-1] for pad in (7, {"labels": 7})] == [-100, 7]
+    assert rows(Pack([{"ids": [5], "attention_mask": [1]}], 2, pad=7))[0]["attention_mask"] == [1, 0]
 
 
 def test_the_rows_cut_the_concatenation():
@@ -160,6 +162,8 @@ def test_no_tokens_make_no_rows(split):
         ([[1], [2, None]], {}, "Document 1.*without nulls"),
         ([[1], [[2], [3, 4]]], {}, "Document 1 should be a 1-D"),
         ([[1], np.ones((2, 2))], {}, "Document 1 should be a 1-D"),
+        ([[1], np.ma.masked_equal([2, 3], 3)], {}, "Document 1.*without nulls"),
+        ([[1], deque([2])], {}, "Document 1 should be a 1-D"),
         ([[1], [2.5]], {}, "Document 1 has values that don't fit int64"),
         ([[1], np.array([2**63], np.uint64)], {}, "Document 1 has values that don't fit int64"),
         (["some text"], {}, "Document 0 is text"),
@@ -190,3 +194,12 @@ def test_an_index_out_of_range_raises():
     for index in 2, -3:
         with pytest.raises(IndexError, match=f"index {index} is out of range"):
             list(Loader(Pack([[1] * 8], 4), 2, sampler=[0, 1, 0, index]))
+
+
+def test_a_source_whose_length_has_changed_is_named():
+    docs = [[1], [2]]
+    loaders = Loader(Pack(docs, 4)), Loader(Mix([docs], [1], 4))
+    docs.append([3])
+    for loader in loaders:
+        with pytest.raises(ValueError, match="had 2 .*, and has 3"):
+            list(loader)

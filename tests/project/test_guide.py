@@ -1,5 +1,6 @@
 """Runs each recipe of the guide and the README, and checks what the text claims for it."""
 
+import itertools
 import json
 import logging
 import os
@@ -141,6 +142,86 @@ def test_resume_after_pre_emption(run):
         assert_same(torch.load("last.pt")["model"], torch.load("unbroken.pt")["model"])
     """
     run(source, recipe("Resume after pre-emption"))
+
+
+def test_show_progress(capsys, monkeypatch):
+    monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)
+    before, loader, seen = DataLoader(range(40), 2, seed=0), DataLoader(range(40), 4, seed=0), []
+    before.set_epoch(1)
+    list(itertools.islice(before, 14))
+    loader.load_state_dict(before.state_dict())
+    follow(recipe("Show progress"), loader=loader, train_step=seen.append)
+    counts = re.findall(r" (\d+)/10 ", capsys.readouterr().err)
+    assert counts[0] == "7" and counts.count("10") >= 2 and flat(seen) == [*range(28, 40), *range(40)]
+
+
+@pytest.mark.slow
+def test_train_with_model_parallelism(run):
+    source = """
+        import sys, torch, torch.distributed as dist
+        from launching import end_rank
+        from support import Made, flat
+
+        for replicas in 1, 2:
+            dataset = Made(128, lambda index: index + torch.rand(()).double() / 2)
+            exec(sys.argv[1], names := dict(dataset=dataset, replicas=replicas, gpus_per_model=2 // replicas))
+            dist.all_gather_object(ranks := [None, None], flat(names["loader"]))
+            assert (ranks[0] == ranks[1]) == (replicas == 1)
+            assert sorted(map(int, sum(ranks[:replicas], []))) == list(range(128))
+        print("done")
+        end_rank()
+    """
+    code = recipe("Train with model parallelism", ('"cuda"', '"cpu"'))
+    assert run(source, code, launcher=torchrun(), env=LOOPBACK, quiet=False).count("done") == 2
+
+
+def test_a_language_model_has_the_same_loss_on_packed_rows_as_on_their_documents(run):
+    source = """
+        import sys, datasets, numpy as np, torch, transformers
+        from loaderpool import Mix, Pack
+        from loaderpool.torch import DataLoader
+
+        def tokenizer(texts):
+            return {"input_ids": [list(text.encode()) for text in texts]}
+
+        tokenizer.eos_token_id, rng = 1, np.random.default_rng(0)
+        texts = [["".join(rng.choice(list("abcdefg"), size)) for size in rng.integers(0, 30, 12)] for _ in range(2)]
+        web, code = (datasets.Dataset.from_dict({"text": each, "id": range(12)}) for each in texts)
+        documents = [torch.tensor([[*text.encode(), 1]]) for text in texts[0] + texts[1] if text]
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        sizes = dict(vocab_size=128, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, initializer_range=0.5))
+        separate = sum(model(each, labels=each).loss * (each.numel() - 1) for each in documents)
+        separate /= sum(each.numel() - 1 for each in documents)
+
+        def packed(recipe):
+            losses = []
+            exec(recipe, dict(tokenizer=tokenizer, web=web, code=code, model=model, train_step=losses.append))
+            (loss,) = losses
+            return loss
+
+        for attention in "sdpa", "eager":
+            model.set_attn_implementation(attention)
+            assert torch.isclose(packed(sys.argv[1]), separate, rtol=1e-5)
+        for needed in 'batch["labels"][batch["position_ids"] == 0] = -100', "use_cache=False":
+            assert not torch.isclose(packed(sys.argv[1].replace(needed, "")), separate, rtol=1e-3)
+
+        web_tokens = code_tokens = [[2] * 3000]
+        exec(sys.argv[2])
+        assert next(iter(loader))["input_ids"].shape == (16, 2048)
+    """
+    # One batch that has every row once.
+    code = recipe(
+        "Train a language model",
+        (
+            "[loaderpool.Pack(table, 2048) for table in tables]",
+            "p := [loaderpool.Pack(t, 64, split=False) for t in tables]",
+        ),
+        ("[0.7, 0.3], size=1_000_000", "list(map(len, p)), size=sum(map(len, p))"),
+    )
+    env = {"RANK": "0", "WORLD_SIZE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    run(source, code, *snippets("README.md", "It mixes and packs text"), env=env, quiet=False)
 
 
 def test_train_with_ddp(run):

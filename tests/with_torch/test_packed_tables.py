@@ -4,6 +4,7 @@ import pickle
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -95,6 +96,20 @@ def test_other_mistakes_with_a_table_are_named_at_once():
         Pack(table(a=[[1]] * 3, text=["x"] * 3), 4)
     with pytest.raises(TypeError, match="map-style"):
         Pack(table().to_iterable_dataset(), 4)
+
+
+def test_an_empty_table_has_no_rows():
+    assert (
+        len(Pack(table().filter(lambda row: False), 4)) == len(Pack(pa.chunked_array([], pa.list_(pa.int8())), 4)) == 0
+    )
+
+
+def test_a_series_is_read_by_position_and_a_null_in_an_arrow_array_is_named():
+    series = pd.Series(DOCS).sample(30, random_state=0)
+    assert_same(batches(Pack(series, 16)), batches(Pack(series.tolist(), 16)))
+    assert list(Mix([series], [1], 30)) == list(Mix([series.tolist()], [1], 30))
+    with pytest.raises(TypeError, match="Document 0.*without nulls"):
+        Pack([pa.array([1, None])], 4)
 
 
 def test_split_and_mixed_packs_are_gathered():

@@ -25,7 +25,8 @@ cdef class Chunks:
 
     def __cinit__(self, open, list lengths not None, dtype, tuple shape not None):
         self.open, self.ends, self.dtype, self.shape = open, np.cumsum(lengths, dtype=np.int64), dtype, shape
-        self.totals, self.size, self.opened = words_of(self.ends, len(lengths)), prod(shape), [None] * len(lengths)
+        self.totals = <int64_t *>cnp.PyArray_DATA(self.ends)
+        self.size, self.opened = prod(shape), [None] * len(lengths)
 
     cdef tuple chunk(self, Py_ssize_t number, int64_t length):
         values, offsets = self.open(number)

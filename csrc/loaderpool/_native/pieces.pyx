@@ -235,12 +235,26 @@ cdef class Packer:
             pieces.pad(targets[i], self.paddings[i])
 
 
-def measure(dataset, int64_t[::1] lengths, int64_t first, bint are_bare, length_of):
-    """Of the documents from `first` on. `length_of(number, document)` answers for all but bare arrays and lists."""
+cdef Py_ssize_t plain_length(document, tuple keys) except -2:
+    """-1 unless it is made of arrays, lists or tuples, with those keys and one length."""
+    cdef Py_ssize_t each, length = -1
+    if keys is None:
+        return len(document) if type(document) in (list, tuple) or is_flat(document) else -1
+    if type(document) is not dict or len(document) != len(keys):
+        return -1
+    for key in keys:
+        each = plain_length((<dict>document).get(key), None)
+        if each < 0 or 0 <= length != each:
+            return -1
+        length = each
+    return length
+
+
+def measure(dataset, int64_t[::1] lengths, int64_t first, tuple keys, length_of):
+    """Of the documents from `first` on. `length_of(number, document)` answers for all but plain ones."""
     cdef Py_ssize_t i
     for i in range(lengths.shape[0]):
         document = dataset[first + i]
-        if are_bare and (type(document) is list or is_flat(document)):
-            lengths[i] = len(document)
-        else:
+        lengths[i] = plain_length(document, keys)
+        if lengths[i] < 0:
             lengths[i] = length_of(first + i, document)

@@ -13,6 +13,7 @@ cdef class Reply:
     cdef public int64_t cost  # of keeping it, against the pool's budget
     cdef public int64_t busy_ns, fetch_ns, load_ns  # all of the worker's time, its fetching, and that with collating
     cdef public object notes, value
+    cdef object __weakref__
     cpdef open(self)
     cpdef fail(self, error)
 

@@ -12,7 +12,7 @@ from nodes import stored_bytes
 from support import At, Made, eventually, segfault
 
 from loaderpool import Loader, WorkerDiedError
-from loaderpool._protocol import Message, Outcome
+from loaderpool._protocol import Message, Outcome, Reply
 from loaderpool.ray import RayCluster
 from loaderpool.ray._actor import Actor
 from loaderpool.ray._backlog import Backlog
@@ -91,7 +91,7 @@ def test_a_full_backlog_has_room_once_a_reply_is_dropped_or_the_loop_waits():
     async def check():
         backlog = Backlog()
         (answer := Message(Outcome.BATCH)).size = MOST_BYTES
-        replies = [backlog.add(answer) for _ in range(4)]
+        replies = [backlog.add(answer).follow(Reply(0, Outcome.BATCH)) for _ in range(4)]
         for free in lambda: setattr(backlog, "is_awaited", True), replies.clear:
             room = asyncio.create_task(backlog.room())
             assert not (await asyncio.wait([room], timeout=0.03))[0]
