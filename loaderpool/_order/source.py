@@ -177,8 +177,8 @@ class Source(ABC):
 
     def batch_count(self) -> int:
         """Raises TypeError if it isn't known."""
-        size, batch_size = len(self.dataset), self.options.batch_size
-        return Layout(size, batch_size, self.options.drop_last).steps() if batch_size else size
+        shard = (self.rank, self.world_size) if self.is_dealt else (0, 1)
+        return Layout(len(self.dataset), self.options.batch_size or 1, self.options.drop_last, *shard).steps()
 
     @abstractmethod
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
