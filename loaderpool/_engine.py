@@ -121,7 +121,7 @@ class Engine(ABC):
         if upcoming.named and upcoming.tell_workers and not upcoming.resumed:  # by set_epoch, as after a break
             return LoaderPosition(upcoming.epoch, 0)
         checkpoint = self.tracker.policy.shown or self.checkpoint(loader, fresh=False)
-        if not (checkpoint.goes_on and checkpoint.position.under_way):
+        if not checkpoint.is_mid_epoch:
             return LoaderPosition(checkpoint.following, 0)
         left = (source := self.plan(loader).source).batches_left(checkpoint)
         if left == 0:

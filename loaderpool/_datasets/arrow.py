@@ -147,7 +147,7 @@ class _ArrowDocuments(Documents):
 
 
 def _hub_columns(table: Any) -> dict[str, Any]:
-    """None unless its rows are these columns' own."""
+    """Empty unless its rows are these columns' own."""
     kind, chosen, keywords, gives_all = settings_of(table)
     if kind not in (None, "numpy", "torch") or keywords or not Originals.of(table, "__getitem__").are_intact():
         return {}

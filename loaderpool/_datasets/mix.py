@@ -7,6 +7,7 @@ from ctypes import c_int64
 from itertools import zip_longest
 from typing import Any
 
+from loaderpool._marks import stateful
 from loaderpool._native.mixing import Schedule
 from loaderpool._options import whole_number
 from loaderpool._random import generators
@@ -26,12 +27,11 @@ _telling = _Telling()
 
 def tell_dataset(dataset: Any, epoch: int) -> None:
     """A loader's own call of `set_epoch`, which no Mix that it reaches is to take for the user's."""
-    if callable(getattr(dataset, "set_epoch", None)):
-        try:
-            _telling.is_under_way = True
-            dataset.set_epoch(epoch)
-        finally:
-            _telling.is_under_way = False
+    try:
+        _telling.is_under_way = True
+        stateful.tell_epoch(dataset, epoch)
+    finally:
+        _telling.is_under_way = False
 
 
 class Mix:

@@ -20,6 +20,11 @@ def epoch_of(target: Any) -> int | None:
     return int(epoch) if hasattr(epoch, "__index__") else None
 
 
+def tell_epoch(target: Any, epoch: int) -> None:
+    if callable(getattr(target, "set_epoch", None)):
+        target.set_epoch(epoch)
+
+
 def _has_shuffle_buffer(value: Any, depth: int = 0) -> bool:
     """A Hugging Face stream's state leaves that buffer out, and in a worker may not load. Reading forward is exact."""
     if not (Known.STREAM.includes(value) or Known.STREAM_PART.includes(value)) or depth > 64:

@@ -71,6 +71,11 @@ class Checkpoint:
         return not self.position.finished and self.next_epoch is None
 
     @property
+    def is_mid_epoch(self) -> bool:
+        """Whether loading it leads to a later batch than an epoch's first."""
+        return self.goes_on and self.position.under_way
+
+    @property
     def following(self) -> int:
         """The epoch that comes after loading it."""
         return self.epoch + self.position.finished if self.next_epoch is None else self.next_epoch

@@ -15,7 +15,7 @@ from loaderpool._protocol import Reply, Task
 
 from .checkpoint import Position
 from .numbered import Drawn, NumberedOrder
-from .shuffle import Layout, log_left_out
+from .shuffle import log_left_out
 from .source import Source
 
 
@@ -33,12 +33,6 @@ class _Held:
         if isinstance(self.task.indices, Reply):
             self.task.indices = self.task.indices.open()
         return list(self.task.indices)[max(start - self.start, 0) : stop - self.start]
-
-
-def layout_of(source: Source, size: int, regroups: bool) -> Layout:
-    """Unless it `regroups` them, batches stay whole, and each counts as one place."""
-    options, shard = source.options, (source.rank, source.world_size) if source.is_dealt else (0, 1)
-    return Layout(size, (regroups and options.batch_size) or 1, options.drop_last, *shard)
 
 
 def unit_of(source: Source, regroups: bool) -> str:
@@ -59,7 +53,7 @@ class DealtOrder(NumberedOrder):
         self._has_logged = False
         self._what = unit_of(source, regroups)
         # Its size is the places that have been read.
-        self._layout = layout_of(source, position.mark.place if regroups else position.mark.batches, regroups)
+        self._layout = source.layout(position.mark.place if regroups else position.mark.batches, regroups)
         self._step = self._layout.batch_size * self._layout.world
 
     def _read_ahead(self, place: int) -> bool:

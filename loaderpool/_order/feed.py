@@ -69,7 +69,7 @@ class FeedSource(Source):
         return saved
 
     def problem_with(self, saved: Checkpoint) -> str:
-        if not (saved.goes_on and saved.position.under_way and saved.position.mark.anchor.snapshot is None):
+        if not (saved.is_mid_epoch and saved.position.mark.anchor.snapshot is None):
             return ""
         return (
             "This Feed can't resume in mid-epoch: what its source returns has no state_dict() and load_state_dict(), "

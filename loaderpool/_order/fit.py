@@ -44,17 +44,13 @@ def _way_out(saved: Checkpoint) -> str:
     return f"call set_epoch({saved.following}) instead of loading the state."
 
 
-def _is_under_way(saved: Checkpoint) -> bool:
-    return saved.goes_on and saved.position.under_way
-
-
 def _has_whole_order(identity: Identity) -> bool:
     return identity.one_order or identity.world_size == 1
 
 
 def _change_of_mixture(saved: Checkpoint, source: Source) -> str:
     theirs, position, mix = saved.identity, saved.position, source.samplers.mix
-    under_way = _is_under_way(saved)
+    under_way = saved.is_mid_epoch
     if theirs.mixture is None or mix is None:
         return "only one of the two loaders has a Mix" if under_way and (theirs.mixture or mix) else ""
     size = theirs.mixture["size"]
@@ -70,7 +66,7 @@ def fit(saved: Checkpoint, source: Source, randomness: Randomness) -> Checkpoint
     theirs, ours, position = saved.identity, identify(source, randomness, source.size()), saved.position
     if theirs.in_order and (theirs.one_order or ours.one_order) and all(map(_has_whole_order, (theirs, ours))):
         saved = replace(saved, identity=(theirs := replace(theirs, rank=ours.rank, world_size=ours.world_size)))
-    elif theirs.one_order != ours.one_order and theirs.world_size == ours.world_size and _is_under_way(saved):
+    elif theirs.one_order != ours.one_order and theirs.world_size == ours.world_size and saved.is_mid_epoch:
         raise ValueError(f"The state was saved with another `shard`. Change that back, or {_way_out(saved)}")
     accept = partial(source.accept, make_log=partial(randomness.log, source))
 
@@ -88,7 +84,7 @@ def fit(saved: Checkpoint, source: Source, randomness: Randomness) -> Checkpoint
         raise refuse(found[1])
     if changed := _change_of_mixture(saved, source):
         raise refuse(f"The loader's Mix wouldn't give the draws that came before the state: {changed}.")
-    if _is_under_way(saved):
+    if saved.is_mid_epoch:
         # Out of order, the ranks differ in what they have delivered.
         found = difference(source.fixed_in_epoch(saved) + ["world_size", "rank"] * (not theirs.in_order))
         if found is None:

@@ -8,7 +8,7 @@ from loaderpool._protocol import Role
 from loaderpool._random import KeyedSeeds
 
 from .checkpoint import Checkpoint, Position
-from .dealt import DealtOrder, dealt_at, layout_of, unit_of
+from .dealt import DealtOrder, dealt_at, unit_of
 from .numbered import FinishedOrder
 from .rng_log import get_generators, set_generators
 from .sampler_cursor import SamplerCursor
@@ -47,7 +47,7 @@ class SamplerSource(Source):
         return self.inputs.grouper is not None
 
     def batch_count(self) -> int:
-        layout = layout_of(self, len(self.inputs.sampler), self._regroups)
+        layout = self.layout(len(self.inputs.sampler), self._regroups)
         if self._regroups or not self.inputs.batched:  # a batch sampler's length may change with every epoch
             layout.check()
         return layout.steps()
@@ -56,7 +56,7 @@ class SamplerSource(Source):
         size, position = length(self.inputs.sampler), saved.position
         if size is None or position.ahead or not (self.is_dealt or position.dealt):
             return None
-        return layout_of(self, size, self._regroups).steps(dealt_at(position, self._regroups)[1])
+        return self.layout(size, self._regroups).steps(dealt_at(position, self._regroups)[1])
 
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:
         return ["size", "batch_size", "drop_last", "world_size", *["sampler_size"] * (saved.identity.rank == self.rank)]

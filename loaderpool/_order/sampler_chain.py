@@ -20,11 +20,6 @@ class SamplerEpoch(NamedTuple):
     is_ours: bool = False
 
 
-def tell_epoch(target: Any, epoch: int) -> None:
-    if callable(getattr(target, "set_epoch", None)):
-        target.set_epoch(epoch)
-
-
 class SamplerChain(list[Any]):
     """A sampler and those that it wraps, outermost first. `mix` is the dataset, if that orders itself."""
 
@@ -89,13 +84,13 @@ class SamplerChain(list[Any]):
 
     def tell(self, epoch: int) -> None:
         for sampler in self:
-            tell_epoch(sampler, epoch)
+            stateful.tell_epoch(sampler, epoch)
 
     def restore(self, epoch: int | None) -> None:
         """Sets other people's samplers to `epoch`, unless they say that they are there."""
         if epoch is not None and epoch != self.epoch:
             for sampler in self.foreign:
-                tell_epoch(sampler, epoch)
+                stateful.tell_epoch(sampler, epoch)
                 if stateful.epoch_of(sampler) not in (None, epoch):
                     with ignoring(AttributeError):  # a property
                         sampler.epoch = epoch

@@ -175,10 +175,14 @@ class Source(ABC):
     def size(self) -> int | None:
         return None
 
+    def layout(self, size: int, regroups: bool) -> Layout:
+        """Of an order that is read whole. Unless it `regroups` them, batches stay whole, and each is one place."""
+        options, shard = self.options, (self.rank, self.world_size) if self.is_dealt else (0, 1)
+        return Layout(size, (regroups and options.batch_size) or 1, options.drop_last, *shard)
+
     def batch_count(self) -> int:
         """Raises TypeError if it isn't known."""
-        shard = (self.rank, self.world_size) if self.is_dealt else (0, 1)
-        return Layout(len(self.dataset), self.options.batch_size or 1, self.options.drop_last, *shard).steps()
+        return self.layout(len(self.dataset), regroups=True).steps()
 
     @abstractmethod
     def fixed_in_epoch(self, saved: Checkpoint) -> list[str]:

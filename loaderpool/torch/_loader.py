@@ -132,9 +132,8 @@ class DataLoader(LoaderBase, torch.utils.data.DataLoader[T_co]):
             shuffle, sampler = False, unshuffled(sampler, dataset)
         engine = TorchEngine(indexed, keyed=seed is not None)
         if shard is not None:
-            if isinstance(sampler, KeyedSampler) and divides(
-                shard
-            ):  # a framework that rebuilds a loader passes our own back
+            # A framework that rebuilds a loader passes our own sampler back.
+            if isinstance(sampler, KeyedSampler) and divides(shard):
                 shuffle, sampler = sampler.shuffle, None
             if seed is None and (divides(shard) or (indexed and sampler is None and batch_sampler is None)):
                 raise ValueError("shard needs a seed, the same on every rank")
